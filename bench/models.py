@@ -8,9 +8,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 import edgefuse
 from bench.common import duration, public_data, race, table
-from edgefuse.config import load_config
-from edgefuse.schema import to_plain
-from edgefuse.starter import EXAMPLE
+from edgefuse.cli.starter import EXAMPLE
+from edgefuse.config.loading import load_config
+from edgefuse.config.schema import to_plain
 from tests.model_makers import onnx_graph
 
 

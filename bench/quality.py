@@ -8,7 +8,7 @@ import yaml
 import edgefuse
 from bench.common import duration, public_data, table
 from bench.stacks import Rivals, log_loss
-from edgefuse.starter import EXAMPLE
+from edgefuse.cli.starter import EXAMPLE
 
 # The best rival's log loss on `test` and `dropped`, as recorded with the data. Its stack was tuned
 # on a finer grid than the one here, so it counts as one more rival.

@@ -10,7 +10,7 @@ from edgefuse.errors import DataError, LogError
 
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact, ArtifactSource
-    from edgefuse.config import ConfigSource
+    from edgefuse.config.loading import ConfigSource
     from edgefuse.evaluation.result import Evaluation
     from edgefuse.field.log import AuditLog
     from edgefuse.field.monitor import Monitoring

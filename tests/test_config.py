@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import edgefuse
-from edgefuse.config import load_config
+from edgefuse.backends.places import check_places
+from edgefuse.config.loading import load_config
 from tests.helpers import FUZZ_ROUNDS, mutated
 
 GOOD = """\
@@ -22,7 +23,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "door.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_config(path)[0]
+        return load_config(path, check_places)[0]
 
     return read
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 import pytest
 
-from edgefuse import spec
 from edgefuse.cli import cli
+from edgefuse.config import spec
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*.md")])

@@ -14,15 +14,15 @@ import numpy as np
 
 from edgefuse.artifact import container
 from edgefuse.artifact.models import ModelRecord
-from edgefuse.backends.reference import Reference
+from edgefuse.artifact.reference import Reference
+from edgefuse.config.checks import check_config
+from edgefuse.config.schema import from_plain, to_plain
+from edgefuse.config.spec import Config
 from edgefuse.errors import ArtifactError
 from edgefuse.fusion.early_exit import ExitPlan
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.kernel import Fuser
 from edgefuse.fusion.rule import Rule
-from edgefuse.schema import from_plain, to_plain
-from edgefuse.spec import Config
-from edgefuse.spec_checks import check_config
 
 ArtifactSource: TypeAlias = "str | os.PathLike[str] | Artifact"
 
@@ -64,7 +64,7 @@ class Correction:
 
     Attributes
     ----------
-    weights, offset : (classes, classes) or a diagonal, and (classes,), as for `Fuser.then`
+    weights, offset : (classes, classes) or a diagonal, and (classes,), as for `Fuser.compose`
     rules : the renewed decision rules, by task
     """
 
@@ -118,7 +118,7 @@ class Artifact:
         correction = self.correction(site, task)
         fuser, rules = self.fuser, self.rules
         if correction is not None:
-            fuser, rules = fuser.then(correction.weights, correction.offset), correction.rules
+            fuser, rules = fuser.compose(correction.weights, correction.offset), correction.rules
         return fuser, rules.get(task) or self.rules.get(task) or rules.get("") or self.rules[""]
 
     def correction(self, site: str, task: str) -> Correction | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from edgefuse.errors import ArtifactError, ModelError
 
 if TYPE_CHECKING:
-    from edgefuse.backends.source import ModelSource
+    from edgefuse.artifact.source import ModelSource
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class ModelRecord:
     @classmethod
     def of(cls, path: Path) -> ModelRecord:
         """Record the model at `path` as it is now."""
-        from edgefuse.backends.source import model_files
+        from edgefuse.artifact.source import model_files
 
         if not path.is_file():
             raise ModelError(f"there is no model at {path}. Paths are relative to the config.")
@@ -43,7 +43,7 @@ class ModelRecord:
 
     def source(self) -> ModelSource:
         """Return the model for a back end, having checked that it has not changed."""
-        from edgefuse.backends.source import ModelSource
+        from edgefuse.artifact.source import ModelSource
 
         path = Path(self.path)
         if path.name not in self.sha256:

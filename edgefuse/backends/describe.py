@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from edgefuse.artifact.source import ModelSource, model_files, model_format
 from edgefuse.backends.engine import LoadOptions, Tensor
 from edgefuse.backends.loading import start_engine
-from edgefuse.backends.source import ModelSource, model_files, model_format
-from edgefuse.spec import Place
+from edgefuse.config.spec import Place
 
 
 def describe_model(path: Path | str) -> dict[str, Any]:

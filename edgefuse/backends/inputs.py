@@ -12,8 +12,8 @@ import numpy as np
 
 from edgefuse.backends.engine import Shape, Tensor, brief, integer_range, show_shape
 from edgefuse.backends.media import channel_axis, read_file
+from edgefuse.config.spec import InputSpec
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
-from edgefuse.spec import InputSpec
 
 Step = Callable[[np.ndarray], np.ndarray]
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.artifact.model_formats import tflite_operators
+from edgefuse.artifact.source import LIBRARIES, ModelSource
 from edgefuse.backends.engine import LoadOptions, Tensor, brief
-from edgefuse.backends.formats import tflite_operators
 from edgefuse.backends.places import TARGETS
 from edgefuse.backends.quiet import held_back
-from edgefuse.backends.source import LIBRARIES, ModelSource
+from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
-from edgefuse.spec import Place
 
 CPU = "TFLite CPU"
 _LOG_LINE = rb"^(INFO|VERBOSE|WARNING|ERROR): .*(TensorFlow Lite|[Dd]elegate|XNNPACK|Node number)"

@@ -20,14 +20,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from edgefuse.artifact.source import ModelSource
 from edgefuse.backends.child import python_command
 from edgefuse.backends.engine import Tensor, brief
 from edgefuse.backends.litert import CPU, TfliteFile
 from edgefuse.backends.places import TARGETS
 from edgefuse.backends.quiet import anonymous_file
-from edgefuse.backends.source import ModelSource
+from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
-from edgefuse.spec import Place
 
 _SPLIT = re.compile(r"(\d+|No) operations will run on the GPU, and the remaining (\d+)")
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 
+from edgefuse.artifact.reference import Reference
+from edgefuse.artifact.source import ModelSource, model_format
 from edgefuse.backends.engine import Engine, LoadOptions
 from edgefuse.backends.model import Model
 from edgefuse.backends.places import TARGETS, candidates, check_place, device_of, place_name
-from edgefuse.backends.reference import Reference
-from edgefuse.backends.source import ModelSource, model_format
+from edgefuse.config.checks import MAX_THREADS
+from edgefuse.config.spec import Place, SignalSpec
 from edgefuse.errors import ConfigError, ModelError
-from edgefuse.spec import Place, SignalSpec
-from edgefuse.spec_checks import MAX_THREADS
 
 
 def open_model(

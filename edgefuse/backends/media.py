@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from edgefuse.backends.engine import Shape, Tensor, show_shape
+from edgefuse.config.spec import InputSpec
 from edgefuse.errors import import_extra
-from edgefuse.spec import InputSpec
 
 # Pillow knows more, but hands some (EPS) to other programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -11,12 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.artifact.reference import (
+    FLOAT_TOLERANCE,
+    MOST_VALUES,
+    QUANTISED_TOLERANCE,
+    ROWS,
+    Recipe,
+    Reference,
+)
 from edgefuse.backends.engine import Engine, Placement, brief, show_shape
-from edgefuse.backends.reference import FLOAT_TOLERANCE, QUANTISED_TOLERANCE, ROWS, Reference
-from edgefuse.backends.synthetic import MOST_VALUES, OPEN_SIZES, Recipe, make_reading, recipe_for
+from edgefuse.backends.synthetic import OPEN_SIZES, make_reading, recipe_for
 from edgefuse.backends.wiring import wire
+from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
-from edgefuse.spec import SignalSpec
 
 Feed = list[np.ndarray]
 

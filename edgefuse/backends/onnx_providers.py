@@ -10,8 +10,8 @@ from typing import Any
 
 from edgefuse.backends.engine import LoadOptions, brief
 from edgefuse.backends.places import TARGETS
+from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
-from edgefuse.spec import Place
 
 _CPU = "CPUExecutionProvider"
 _CACHE_OPTION = {

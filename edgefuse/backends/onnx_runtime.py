@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.artifact.source import ModelSource
 from edgefuse.backends import onnx_providers
 from edgefuse.backends.engine import LoadOptions, Tensor, brief
 from edgefuse.backends.quiet import held_back
-from edgefuse.backends.source import ModelSource
+from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
-from edgefuse.spec import Place
 
 _LOG_LINE = rb"\[[VIWEF]:onnxruntime|^(Warning|Error): "  # the second kind is WebGPU's
 _FATAL = 4

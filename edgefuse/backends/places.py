@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from edgefuse.config.spec import Config, Place
 from edgefuse.errors import ConfigError, choices
-from edgefuse.spec import Place
 
 _NUMBER = r"\d{1,20}"
 _WORD = r"\w{1,40}"
@@ -187,6 +187,16 @@ def device_of(place: Place) -> str:
         if place.use in ("cuda", "tensorrt", "webgpu", "litert-gpu") or "gpu" in asked
         else "npu"
     )
+
+
+def check_places(config: Config) -> None:
+    """Refuse a config that names an unknown place, or an option that it may not set."""
+    for name, signal in config.signals.items():
+        for place in signal.place:
+            try:
+                check_place(place, trusted=False)
+            except ConfigError as error:
+                raise ConfigError(f"signals.{name}.place: {error}") from None
 
 
 def check_place(place: Place, trusted: bool) -> None:

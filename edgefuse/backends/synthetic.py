@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from edgefuse.artifact.reference import Recipe
 
 if TYPE_CHECKING:
     from edgefuse.backends.inputs import Preparer
 
 # Lengths to try for axes that a model leaves open, until it accepts one.
 OPEN_SIZES = (64, 224, 512, 256, 4096, 16000, 1)
-MOST_VALUES = 1 << 26
-
-
-class Recipe(NamedTuple):
-    """How to make one reading. Plain values, so that a reference can carry it as JSON."""
-
-    shape: list[int]
-    dtype: str
-    low: list[float] | float  # may be per channel, shaped to broadcast
-    high: list[float] | float
 
 
 def recipe_for(preparer: Preparer, open_size: int) -> Recipe:

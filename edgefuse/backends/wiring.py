@@ -9,8 +9,8 @@ import numpy as np
 
 from edgefuse.backends.engine import Engine, Tensor, show_shape
 from edgefuse.backends.inputs import Preparer
+from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ModelError, choices
-from edgefuse.spec import SignalSpec
 
 
 @dataclass

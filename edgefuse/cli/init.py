@@ -13,7 +13,7 @@ from edgefuse.cli import show
 @click.argument("models", nargs=-1, type=click.Path(path_type=Path))
 def command(folder: Path, models: tuple[Path, ...]) -> None:
     """Write a starter config: for MODELS, or a copy of the example."""
-    from edgefuse.starter import write_starter
+    from edgefuse.cli.starter import write_starter
 
     config = write_starter(folder, models)
     steps = (

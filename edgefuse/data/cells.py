@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgefuse.data.dataset import CellError, Column, Habits, shown
+from edgefuse.data.dataset import CellError, Column, NumberFormat, shown
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ def shows_decimal_comma(cells: list[str]) -> bool:
     return "," in text and _DECIMAL_COMMA.search(text) is not None
 
 
-def parse_number(text: str, habits: Habits) -> float | None:
+def parse_number(text: str, habits: NumberFormat) -> float | None:
     """Return the number that text spells, NaN if it marks a gap, or None if it is neither."""
     text = text.strip().replace("\u2212", "-")
     if ("." if habits.decimal_comma else ",") in text and _EITHER.fullmatch(text):
@@ -96,7 +96,7 @@ def parse_number(text: str, habits: Habits) -> float | None:
     return math.nan if text.lower() in MISSING_WORDS or text == "None" else None
 
 
-def number(cell: Any, habits: Habits) -> float:
+def number(cell: Any, habits: NumberFormat) -> float:
     """Read a cell that must be one number, or empty for NaN."""
     try:
         value = parse_number(cell, habits) if isinstance(cell, str) else cell
@@ -112,7 +112,7 @@ def truth(cell: Any) -> float:
     word = name(cell).strip().lower()
     if word in MISSING_WORDS:
         return math.nan
-    value = TRUTH_WORDS.get(word, parse_number(word, Habits()))
+    value = TRUTH_WORDS.get(word, parse_number(word, NumberFormat()))
     if value not in (0, 1):
         raise CellError(f"{shown(cell)} is not true or false. Use true/false, yes/no or 1/0.")
     return float(value)

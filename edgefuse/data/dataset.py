@@ -72,7 +72,7 @@ class Dataset:
 
 
 @dataclass
-class Habits:
+class NumberFormat:
     """How one file spells numbers and dates, as far as its rows have shown."""
 
     decimal_comma: bool = False
@@ -97,7 +97,7 @@ class Table:
     n_rows: int
     folder: Path | None = None  # where files named in cells are; None forbids them
     lines: np.ndarray | None = None  # each row's line, in a text file
-    habits: Habits = field(default_factory=Habits)
+    habits: NumberFormat = field(default_factory=NumberFormat)
     spans_lines: bool = False  # whether a quoted cell holds a line break
 
     @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from edgefuse.data.cells import shows_decimal_comma
-from edgefuse.data.dataset import CellError, Column, Habits, Table, listed, shown
+from edgefuse.data.dataset import CellError, Column, NumberFormat, Table, listed, shown
 from edgefuse.data.fields import Field, Fields, order_parts
 from edgefuse.data.lines import Chunk, decode, is_json
 from edgefuse.errors import DataError
@@ -100,7 +100,7 @@ class Delimited:
     def __init__(self, source: str, header: Header, fields: Fields, folder: Path | None) -> None:
         self.source, self.header, self.folder = source, header, folder
         self.separator, self.names = header.separator, header.names
-        self.habits = Habits()
+        self.habits = NumberFormat()
         self.has_row_names: bool | None = None
         self.groups = list(self._groups(fields))
         # Separators after the last name are optional on every line.

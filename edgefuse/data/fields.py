@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from edgefuse.config.spec import ROW_COLUMNS, Config
 from edgefuse.data.dataset import CellError, listed, shown
 from edgefuse.errors import DataError, choices
-from edgefuse.spec import ROW_COLUMNS, Config
 
 Role = Literal["input", "output", "category", "check", "quality", "row"]
 

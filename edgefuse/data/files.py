@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from edgefuse.config.spec import Config
 from edgefuse.data import cells
 from edgefuse.data.arrays import table_of_mapping, table_of_npz
 from edgefuse.data.dataset import Dataset, Table, listed, shown
@@ -17,7 +18,6 @@ from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
 from edgefuse.data.tables import join, tidy, to_dataset
 from edgefuse.data.times import looks_like_days
 from edgefuse.errors import DataError
-from edgefuse.spec import Config
 
 
 def read_data(source: Any, config: Config, *, labelled: bool = False) -> Dataset:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import ROW_COLUMNS, Config
 from edgefuse.data.arrays import read_npz
 from edgefuse.data.dataset import CellError, Table, listed, shown
 from edgefuse.data.fields import Field, Fields, Names, fold
@@ -16,7 +17,6 @@ from edgefuse.data.files import raw_tables
 from edgefuse.data.labels import read_labels
 from edgefuse.data.tables import join, tidy
 from edgefuse.errors import DataError, choices
-from edgefuse.spec import ROW_COLUMNS, Config
 
 _LABEL = Field("label", "row")
 

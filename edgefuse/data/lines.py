@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgefuse.data.dataset import CellError, Column, Habits, Table, shown
+from edgefuse.data.dataset import CellError, Column, NumberFormat, Table, shown
 from edgefuse.data.fields import Fields
 from edgefuse.errors import DataError
 from edgefuse.limits import MAX_LINE_BYTES, MAX_NESTING
@@ -163,7 +163,7 @@ class JsonLines:
 
     def __init__(self, source: str, fields: Fields, folder: Path | None) -> None:
         self.source, self.fields, self.folder = source, fields, folder
-        self.habits = Habits()
+        self.habits = NumberFormat()
 
     def table(self, chunk: Chunk, more: Iterator[Chunk]) -> Table:
         """Read a chunk. An object never spans lines, so `more` is left alone."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from edgefuse.config.spec import Config
 from edgefuse.data import cells
-from edgefuse.data.dataset import CellError, Habits, shown
+from edgefuse.data.dataset import CellError, NumberFormat, shown
 from edgefuse.data.fields import Field, Fields, fold
 from edgefuse.data.readings import read_cell, read_quality
 from edgefuse.data.times import read_time
-from edgefuse.spec import Config
 
 
 class MessageReader:
@@ -66,10 +66,14 @@ class MessageReader:
         if field.is_numeric:
             if type(value) is float and 1 in field.widths:
                 return value
-            return read_cell(field, value, self.folder, Habits())
+            return read_cell(field, value, self.folder, NumberFormat())
         if field.role == "quality":
-            return read_quality(value, Habits())
+            return read_quality(value, NumberFormat())
         if field.role == "check":
             truth = cells.truth(value)
             return bool(truth) if truth == truth else None
-        return read_time(value, Habits()) if field.name == "time" else cells.row_name(value) or None
+        return (
+            read_time(value, NumberFormat())
+            if field.name == "time"
+            else cells.row_name(value) or None
+        )

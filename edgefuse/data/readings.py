@@ -15,14 +15,16 @@ import numpy as np
 
 from edgefuse.data import cells
 from edgefuse.data.arrays import read_npy
-from edgefuse.data.dataset import CellError, Column, Habits, shown
+from edgefuse.data.dataset import CellError, Column, NumberFormat, shown
 from edgefuse.data.fields import Field, order_parts
 from edgefuse.limits import MAX_NESTING
 
 _NUMERIC = "biuf"
 
 
-def read_column(field: Field, column: Column, folder: Path | None, habits: Habits) -> np.ndarray:
+def read_column(
+    field: Field, column: Column, folder: Path | None, habits: NumberFormat
+) -> np.ndarray:
     """Return a reading, check or quality for every row. The result may be read again."""
     if field.role == "category":
         return _categories(column)
@@ -41,7 +43,7 @@ def read_column(field: Field, column: Column, folder: Path | None, habits: Habit
     return array
 
 
-def read_part(field: Field, column: Column, habits: Habits) -> np.ndarray:
+def read_part(field: Field, column: Column, habits: NumberFormat) -> np.ndarray:
     """Return a column of one number a row, shape (rows,)."""
     column = cells.single_values(column)
     array = _plain_numbers(field, column)
@@ -52,7 +54,7 @@ def read_part(field: Field, column: Column, habits: Habits) -> np.ndarray:
     )
 
 
-def read_cell(field: Field, cell: Any, folder: Path | None, habits: Habits) -> Any:
+def read_cell(field: Field, cell: Any, folder: Path | None, habits: NumberFormat) -> Any:
     """Return one numeric reading as an array, a float, a file that a model will take, or None."""
     if cells.is_empty(cell) or _is_gap(field, cell):
         return None
@@ -81,7 +83,7 @@ def read_cell(field: Field, cell: Any, folder: Path | None, habits: Habits) -> A
     return array
 
 
-def read_quality(cell: Any, habits: Habits) -> float:
+def read_quality(cell: Any, habits: NumberFormat) -> float:
     """Return one quality, or NaN where none is given."""
     quality = cells.number(cell, habits)
     if quality < 0 or quality > 1:
@@ -89,7 +91,7 @@ def read_quality(cell: Any, habits: Habits) -> float:
     return quality
 
 
-def _qualities(column: Column, habits: Habits) -> np.ndarray:
+def _qualities(column: Column, habits: NumberFormat) -> np.ndarray:
     array = read_part(Field("", "quality"), column, habits)
     if ((array < 0) | (array > 1)).any():
         cells.each(array, lambda cell: read_quality(cell, habits))
@@ -147,7 +149,7 @@ def _spread(values: np.ndarray, column: list[Any]) -> np.ndarray:
     return spread
 
 
-def _as_numbers(cell: Any, habits: Habits) -> np.ndarray:
+def _as_numbers(cell: Any, habits: NumberFormat) -> np.ndarray:
     """Return an array, or nested lists, as an array of numbers."""
     if hasattr(cell, "__array__"):
         if (given := np.asarray(cell)).dtype.kind in _NUMERIC:

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from edgefuse.config.spec import Config
 from edgefuse.data.dataset import CellError, Dataset, listed, shown
 from edgefuse.data.delimited import Delimited, find_header
 from edgefuse.data.lines import Chunk, JsonLines, is_blank, is_json, parse_object, read_chunks
 from edgefuse.data.messages import MessageReader
 from edgefuse.data.tables import tidy, to_dataset
 from edgefuse.errors import DataError
-from edgefuse.spec import Config
 
 Answer = dict[str, Any] | Dataset | DataError
 SOURCE = "the input"

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.data import cells
 from edgefuse.data.dataset import CellError, Column, Dataset, Table, listed
 from edgefuse.data.fields import Field, Fields, order_parts
@@ -14,7 +15,6 @@ from edgefuse.data.labels import read_labels
 from edgefuse.data.readings import read_column, read_part
 from edgefuse.data.times import read_times
 from edgefuse.errors import DataError
-from edgefuse.spec import Config
 
 
 def tidy(table: Table, fields: Fields) -> Table:

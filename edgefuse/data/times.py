@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.data import cells
-from edgefuse.data.dataset import CellError, Column, Habits, shown
+from edgefuse.data.dataset import CellError, Column, NumberFormat, shown
 
 _EPOCH = datetime(1970, 1, 1)
 _MONTHS = (
@@ -27,7 +27,7 @@ _NUMBERS = re.compile(r"\s*(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?!\d)")
 _ADVICE = "Write times as seconds, or as in 2024-03-31 14:05:00."
 
 
-def read_times(column: Column, habits: Habits) -> np.ndarray:
+def read_times(column: Column, habits: NumberFormat) -> np.ndarray:
     """Return seconds, NaN where empty; shape (rows,). A date with no zone counts as UTC."""
     column = cells.single_values(column)
     if isinstance(column, np.ndarray):
@@ -57,7 +57,7 @@ def looks_like_days(times: np.ndarray | None) -> bool:
     return len(given) >= 10 and 40_000 < given.min() <= given.max() < 55_000 and any(given % 1)
 
 
-def read_time(cell: Any, habits: Habits) -> float:
+def read_time(cell: Any, habits: NumberFormat) -> float:
     """Return one time in seconds, or NaN."""
     if isinstance(cell, datetime):
         return (cell if cell.tzinfo else cell.replace(tzinfo=timezone.utc)).timestamp()
@@ -99,7 +99,7 @@ def _seconds(clock: re.Match[str]) -> float:
     ) * 60 + seconds
 
 
-def _day_seconds(text: str, habits: Habits) -> float:
+def _day_seconds(text: str, habits: NumberFormat) -> float:
     if match := _NUMBERS.fullmatch(text):
         first, mark, second, year = match.groups()
         if len(first) == 4:

@@ -24,7 +24,7 @@ from edgefuse.evaluation.result import (
     Standing,
 )
 from edgefuse.evaluation.rivals import RIVALS
-from edgefuse.evaluation.scores import Marks, Resampler, class_scores, score
+from edgefuse.evaluation.scores import Resampler, RowScores, class_scores, score
 from edgefuse.fitting.early_exit import time_ms
 from edgefuse.fitting.findings import has_face_value, raw_fuser
 from edgefuse.fitting.rows import random_sample, worst_group
@@ -64,12 +64,12 @@ def evaluate_runtime(
     groups = None if data.group is None else data.group[trial.rows]
     resampler = Resampler(len(trial.truth), groups)
 
-    def scored(marks: Marks | None, rows: np.ndarray | None = None) -> Scores | None:
+    def scored(marks: RowScores | None, rows: np.ndarray | None = None) -> Scores | None:
         if marks is None:
             return None
         if rows is None:
             return score(marks, resampler, bins, equal_mass)
-        some = Marks(*(column[rows] for column in vars(marks).values()))
+        some = RowScores(*(column[rows] for column in vars(marks).values()))
         return score(
             some, Resampler(len(rows), None if groups is None else groups[rows]), bins, equal_mass
         )
@@ -154,12 +154,12 @@ class _Trial:
             self._scopes, outputs, circumstances, early_exit=early_exit and self._early_exit
         )
 
-    def marks(self, probabilities: np.ndarray, given: np.ndarray | None = None) -> Marks:
-        return Marks.of(
+    def marks(self, probabilities: np.ndarray, given: np.ndarray | None = None) -> RowScores:
+        return RowScores.of(
             probabilities[self.rows], self.truth, None if given is None else given[self.rows]
         )
 
-    def without(self, hidden: frozenset[int]) -> Marks:
+    def without(self, hidden: frozenset[int]) -> RowScores:
         keep = np.array([s not in hidden for s in range(len(self._kinds))])
         forgets = any(self._kinds[s] == "history" for s in hidden)
         return self.marks(
@@ -168,11 +168,11 @@ class _Trial:
             ).probabilities
         )
 
-    def calibrated(self, signal: int) -> Marks:
+    def calibrated(self, signal: int) -> RowScores:
         batch = self.decided(self._only(signal), self._timeless)
         return self.marks(batch.probabilities, batch.used[:, signal])
 
-    def raw(self, signal: int | None) -> Marks | None:
+    def raw(self, signal: int | None) -> RowScores | None:
         """One signal at face value, or with None all of them."""
         if (
             self._kinds[signal] in ("category", "history")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.evaluation.result import Lift
-from edgefuse.evaluation.scores import Marks, Resampler
-from edgefuse.spec import Config
+from edgefuse.evaluation.scores import Resampler, RowScores
 
 _LEAST_ROWS = 50
 # A rise in log loss, as (nats, share of the loss): the larger of the two applies.
@@ -18,7 +18,7 @@ _RESTATES = 0.3
 
 def lift_table(
     config: Config,
-    without: Callable[[frozenset[int]], Marks],
+    without: Callable[[frozenset[int]], RowScores],
     resampler: Resampler,
     costs_ms: Sequence[float | None],
 ) -> list[Lift]:
@@ -99,7 +99,7 @@ def restatements(
     ]
 
 
-def _lift(base: Marks, reduced: Marks, resampler: Resampler) -> Lift:
+def _lift(base: RowScores, reduced: RowScores, resampler: Resampler) -> Lift:
     rows = base.given
     accuracy = resampler.mean(reduced.right.astype(np.float32) - base.right, rows, -1, 1)
     change, (low, high) = loss = resampler.mean(reduced.log_loss - base.log_loss, rows, -np.inf)

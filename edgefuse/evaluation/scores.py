@@ -16,7 +16,7 @@ _BLOCK_VALUES = 1_000_000
 
 
 @dataclass
-class Marks:
+class RowScores:
     """What scoring needs of some probabilities, each (rows,). `given` marks rows that count."""
 
     confidence: np.ndarray
@@ -28,7 +28,7 @@ class Marks:
     @classmethod
     def of(
         cls, probabilities: np.ndarray, labels: np.ndarray, given: np.ndarray | None = None
-    ) -> Marks:
+    ) -> RowScores:
         return cls(
             probabilities.max(axis=1),
             probabilities.argmax(axis=1) == labels,
@@ -102,7 +102,7 @@ def wilson(rate: float, n_rows: int) -> Interval:
     )
 
 
-def score(marks: Marks, resampler: Resampler, bins: int, equal_mass: bool) -> Scores | None:
+def score(marks: RowScores, resampler: Resampler, bins: int, equal_mass: bool) -> Scores | None:
     """Return every score of the rows given; None if there are none."""
     rows = marks.given
     if not rows.any():

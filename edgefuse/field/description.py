@@ -13,13 +13,13 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.config.schema import from_plain, to_plain
+from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError, LogError
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.maps import log_sum_exp
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
-from edgefuse.schema import from_plain, to_plain
-from edgefuse.spec import Config
 
 MOST_KEPT, TOP_KEPT = 48, 16  # an output wider than the first keeps only its top few
 FLOATS = np.dtype("<f4")

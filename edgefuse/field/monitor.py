@@ -17,7 +17,7 @@ from edgefuse.field import database
 from edgefuse.field.alarm import Alarm, DriftTest
 from edgefuse.field.description import Description, description_reader, skipped_signals
 from edgefuse.field.reviewed import Stream, read_columns, read_streams
-from edgefuse.fusion.row import top_classes
+from edgefuse.fusion.softmax import top_classes
 from edgefuse.fusion.spread import shifts, spread_of
 from edgefuse.metrics import Reliability, reliability
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from edgefuse.config.spec import QUALITY_SUFFIX, ROW_COLUMNS
 from edgefuse.data.dataset import CellError
 from edgefuse.data.lines import parse_object
 from edgefuse.data.messages import MessageReader
@@ -21,7 +22,6 @@ from edgefuse.field.feedback import Outcome
 from edgefuse.field.live import LiveMonitor
 from edgefuse.limits import MAX_LINE_BYTES
 from edgefuse.runtime import Runtime
-from edgefuse.spec import QUALITY_SUFFIX, ROW_COLUMNS
 
 _MOST_WAITING_FEEDBACK = 100_000
 _logger = logging.getLogger("edgefuse")

@@ -13,7 +13,7 @@ from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.scaling import class_moves, fit_scaling
 from edgefuse.fitting.tables import Counts, Smoothing
-from edgefuse.fusion.kernel import LARGEST
+from edgefuse.fusion.fuser import LARGEST
 from edgefuse.fusion.maps import SignalMap, log_softmax
 from edgefuse.fusion.softmax import FEW_CLASSES
 

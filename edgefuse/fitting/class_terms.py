@@ -10,7 +10,7 @@ from edgefuse.fitting.loss import by_class
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.scaling import centring
 from edgefuse.fitting.terms import TermFit
-from edgefuse.fusion.kernel import Fuser, Term
+from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.softmax import FEW_CLASSES
 

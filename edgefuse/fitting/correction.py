@@ -117,7 +117,7 @@ def _correct(
     tried = []
     for penalty in _PENALTIES:
         held = HeldOut.of(
-            rows, folds, [general.then(*problem.solve(penalty)) for problem in problems]
+            rows, folds, [general.compose(*problem.solve(penalty)) for problem in problems]
         )
         tried.append((*assess(held.scores(rows.outputs)[0]), penalty, held))
     losses, loss, ece, penalty, held = min(tried, key=lambda one: one[1])
@@ -132,7 +132,7 @@ def _correct(
     weights, offset = _Problem(scores, targets, np.arange(len(rows))).solve(penalty)
     config = replace(artifact.config, prior=None)  # these rows come from where it runs
     rules, warnings = fit_rules(
-        config, general.then(weights, offset), held, sample, artifact.early_exit
+        config, general.compose(weights, offset), held, sample, artifact.early_exit
     )
     return replace(outcome, warnings=tuple(warnings)), Correction(
         site, task, weights, offset, rules, len(rows)
@@ -154,7 +154,7 @@ class _Problem:
         self._regression = Regression(targets, centred, centred[None], inputs)
 
     def solve(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weights and offset for `Fuser.then`."""
+        """Return the weights and offset for `Fuser.compose`."""
         regression = self._regression
         regression.fit(penalty, _SCALE_PENALTY, np.array([-0.99]))
         weights = np.full(len(self._reading), 1 + regression.amounts[0], np.float32)

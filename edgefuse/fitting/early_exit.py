@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse.backends.model import Model
+from edgefuse.config.spec import Config
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fusion.early_exit import ExitPlan
-from edgefuse.fusion.rule import ACT, Judge
+from edgefuse.fusion.rule import ACT, DecisionPolicy
 from edgefuse.fusion.softmax import capped_softmax
-from edgefuse.spec import Config
 
 _MOST_VALUES, _MOST_ORDERS = 500_000, 150
 _RARE = 3  # a class with under a third of an even share
@@ -35,7 +35,7 @@ def signal_costs_ms(
 
 
 def fit_early_exit(
-    config: Config, held: HeldOut, judge: Judge, costs_ms: np.ndarray
+    config: Config, held: HeldOut, judge: DecisionPolicy, costs_ms: np.ndarray
 ) -> tuple[ExitPlan, str]:
     """Return the cheapest plan found that changes few enough decisions, and a line about it."""
     specs = list(config.signals.values())
@@ -77,7 +77,7 @@ class _Search:
     def __init__(
         self,
         held: HeldOut,
-        judge: Judge,
+        judge: DecisionPolicy,
         costs: np.ndarray,
         first: tuple[int, ...],
         runnable: list[int],

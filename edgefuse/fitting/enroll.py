@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from edgefuse.artifact import Artifact, Correction
+from edgefuse.config.checks import check_config
+from edgefuse.config.spec import DecisionSpec
 from edgefuse.data import cells
 from edgefuse.data.dataset import listed
 from edgefuse.data.fields import Fields
@@ -19,13 +21,11 @@ from edgefuse.errors import ConfigError, DataError, choices
 from edgefuse.fitting.rules import DEFAULT_THRESHOLD, has_promise
 from edgefuse.fitting.setup import embed
 from edgefuse.fusion.classes import with_class, with_examples, without_class
+from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.kernel import Fuser, dense
 from edgefuse.fusion.rule import Rule
 from edgefuse.runtime.models import Overrides, open_signal_model
 from edgefuse.runtime.signals import Signal
-from edgefuse.spec import DecisionSpec
-from edgefuse.spec_checks import check_config
 
 REFIT_NOTE = (
     "The classes have changed since fitting, so any max_error or max_miss promise needs a refit."

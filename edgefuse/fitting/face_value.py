@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fusion.classes import compact, comparing, placement, subsets_for
+from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.kernel import Fuser, Term
 from edgefuse.fusion.maps import SignalMap, log_softmax
-from edgefuse.spec import Config, SignalSpec
 
 FACE_ZERO = 1e-9  # keeps a probability of 0 from being infinite in log-odds
 # Until there are rows, 0.1 of cosine is worth 2 in log-odds, and a match starts at 0.5.

@@ -9,15 +9,15 @@ import numpy as np
 
 from edgefuse import metrics
 from edgefuse.artifact import SummaryRow
+from edgefuse.config.spec import Config, FusionSpec
 from edgefuse.data.dataset import listed
 from edgefuse.fitting.face_value import uncalibrated_fuser
 from edgefuse.fitting.fuse import FusionFit
 from edgefuse.fitting.rows import Rows
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.kernel import Fuser
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.row import top_classes
-from edgefuse.spec import Config, FusionSpec
+from edgefuse.fusion.softmax import top_classes
 
 FUSED = "(fused)"
 _MOST_VALUES = 1_000_000

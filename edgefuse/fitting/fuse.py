@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, choose_form
 from edgefuse.fitting.class_terms import ClassTerms, with_matrices, with_offsets
 from edgefuse.fitting.face_value import Signal, log_shares
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.loss import Targets, by_class, clearly_better, row_losses
-from edgefuse.fitting.rows import Hiding, Rows, smoothed_log_prior
+from edgefuse.fitting.rows import Rows, SignalDropout, smoothed_log_prior
 from edgefuse.fitting.scaling import class_moves, fit_scaling
 from edgefuse.fitting.terms import TermFit
 from edgefuse.fitting.trust import fit_trust
 from edgefuse.fusion.classes import compact
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.softmax import FEW_CLASSES
-from edgefuse.spec import Config
 
 _PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _SLACK = 5.0  # nats, so that a few errors cannot swing a ratio
@@ -145,7 +145,7 @@ def _choose_terms(
     names = [signal.name for signal in whole.signals]
     most = max(400, _CHECK_VALUES // (len(held) * len(names) * whole.simple.n_classes))
     samples = [rows.thinned(most // 2) for rows in held]
-    hidings = [Hiding.of(len(rows), names, min(most, 2000)) for rows in samples]
+    hidings = [SignalDropout.of(len(rows), names, min(most, 2000)) for rows in samples]
     cases = [hiding.applied(rows) for hiding, rows in zip(hidings, samples, strict=True)]
     is_hidden = np.concatenate(
         [np.arange(len(c)) >= len(s) for c, s in zip(cases, samples, strict=True)]
@@ -199,7 +199,7 @@ def _with_final_step(config: Config, held: Sequence[Rows], fusers: list[Fuser]) 
     has_offsets = config.fusion.final == "platt" and len(log_prior) <= FEW_CLASSES
     moves = class_moves(targets.seen) if has_offsets else np.zeros((len(log_prior), 0))
     scale, offset, _ = fit_scaling(by_class(evidence), targets, log_prior, moves)
-    scaled = [f.then(np.full_like(log_prior, scale), (1 - scale) * f.log_prior) for f in fusers]
+    scaled = [f.compose(np.full_like(log_prior, scale), (1 - scale) * f.log_prior) for f in fusers]
     return [
         replace(f, offset=(offset + (0 if f.offset is None else f.offset)).astype(np.float32))
         for f in scaled

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse.fitting.rows import Rows, random_sample
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.softmax import empty_scores
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.errors import DataError
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.loss import Targets, by_class
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.sample import Sample
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.history import History
-from edgefuse.fusion.kernel import Fuser
 from edgefuse.fusion.outputs import any_in_row
 from edgefuse.fusion.softmax import capped_softmax
-from edgefuse.spec import Config
 
 DEFAULT_HALF_LIFE_S = 5.0  # until there are rows
 _HALF_LIVES = (1, 2, 4, 8, 16, 64)  # in usual gaps between rows

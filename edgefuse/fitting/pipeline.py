@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from edgefuse.artifact import Artifact, FitReport
-from edgefuse.config import ConfigSource, load_config
+from edgefuse.backends.places import check_places
+from edgefuse.config.loading import ConfigSource, load_config
 from edgefuse.data import read_data
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings
@@ -21,7 +22,7 @@ from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
 from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_rule, task_specs
 from edgefuse.fitting.sample import Sample, check_kinds, fingerprint
 from edgefuse.fitting.setup import Setup, open_setup
-from edgefuse.fusion.rule import Judge
+from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.spread import spread_of
 from edgefuse.runtime.collect import Progress
 
@@ -38,7 +39,7 @@ def fit(
     progress: Progress | None = None,
 ) -> Artifact:
     """Fit on `data`, or on what `recorded` gives for the uncalibrated artifact, or on nothing."""
-    loaded, folder = load_config(config)
+    loaded, folder = load_config(config, check_places)
     dataset = None if data is None else read_data(data, loaded, labelled=True)
     with open_setup(loaded, folder) as setup:
         if dataset is not None:
@@ -116,7 +117,7 @@ def _calibrated(
     if config.fusion.early_exit:
         costs = signal_costs_ms(config, setup.models, costs_ms)
         plan, fitted.chosen["early exit"] = fit_early_exit(
-            config, fitted.held_out, Judge(config, rules[""]), costs
+            config, fitted.held_out, DecisionPolicy(config, rules[""]), costs
         )
         rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out, sample, plan)
     for name, spec in config.signals.items():

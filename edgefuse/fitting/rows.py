@@ -82,7 +82,7 @@ class Rows:
 
 
 @dataclass
-class Hiding:
+class SignalDropout:
     """Rows as recorded, then again with signals hidden at random; each half has half the weight.
 
     Attributes
@@ -97,7 +97,7 @@ class Hiding:
     share: np.ndarray
 
     @classmethod
-    def of(cls, n_rows: int, names: Sequence[str], most_cases: int) -> Hiding:
+    def of(cls, n_rows: int, names: Sequence[str], most_cases: int) -> SignalDropout:
         n_signals = len(names)
         repeats = max(1, min(_ROWS_WITH_HIDING // n_rows, _MOST_REPEATS, most_cases // n_rows - 1))
         repeats *= n_signals > 1

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.checks import check_under_cap
+from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fitting.certify import CONFIDENCE, highest_guard, lowest_threshold, rows_needed
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.rows import worst_group
 from edgefuse.fitting.sample import Sample
 from edgefuse.fusion.early_exit import ExitPlan
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.rule import ACT, NEVER, Judge, Rule, set_ids
+from edgefuse.fusion.rule import ACT, NEVER, DecisionPolicy, Rule, set_ids
 from edgefuse.fusion.softmax import capped_softmax, softmax
-from edgefuse.spec import Config, DecisionSpec
-from edgefuse.spec_checks import check_under_cap
 
 DEFAULT_THRESHOLD = 0.9
 _CLEAR_EVIDENCE = 3.0  # the likelihood ratio at which the default rule asks about a rare class
@@ -162,7 +162,7 @@ class _Certifier:
             )
         elif spec.max_error is not None:
             thresholds = np.zeros((1, 1))
-        self._judge = Judge(config, replace(plain, thresholds=thresholds))
+        self._judge = DecisionPolicy(config, replace(plain, thresholds=thresholds))
         self._available = held.scores(rows.outputs)[1]
         if skipped is not None:
             self._available |= skipped[held.index]

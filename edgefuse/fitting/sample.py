@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.data import Dataset
 from edgefuse.errors import DataError
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime.signals import not_probabilities
-from edgefuse.spec import Config
 
 OPTIONAL_COLUMNS = ("weights", "group", "site", "task", "time", "skipped")  # in `Sample`'s order
 _SKETCH_SIZE, _SKETCH_COLUMNS = 64, 8

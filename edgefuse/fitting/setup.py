@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from edgefuse.artifact import ModelRecord
+from edgefuse.artifact.reference import Reference
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.model import Model
-from edgefuse.backends.reference import Reference
+from edgefuse.config.spec import Config, Place, SignalSpec
 from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError, ReadingError
 from edgefuse.fusion.gallery import Gallery, make_gallery, repeated_rows
@@ -21,7 +22,6 @@ from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
 from edgefuse.runtime.collect import Collector, Progress
 from edgefuse.runtime.signals import Signal
-from edgefuse.spec import Config, Place, SignalSpec
 
 
 @dataclass

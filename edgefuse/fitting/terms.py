@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, calibrate
 from edgefuse.fitting.face_value import Signal, assemble
 from edgefuse.fitting.loss import Targets
 from edgefuse.fitting.overlap import fit_overlap
 from edgefuse.fitting.regression import Regression
-from edgefuse.fitting.rows import Hiding, Rows, smoothed_log_prior
+from edgefuse.fitting.rows import Rows, SignalDropout, smoothed_log_prior
 from edgefuse.fitting.tables import Counts
-from edgefuse.fusion.kernel import Fuser, Term
+from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs
-from edgefuse.spec import Config
 
 # Rows are thinned until a step's arrays hold about this many numbers.
 _SIGNAL_VALUES, _JOINT_VALUES = 4_000_000, 4_000_000
@@ -59,7 +59,7 @@ class TermFit:
         if n_signals > 1:
             self._fit_gates(like._gates if like else None)
 
-    def cases(self, values_per_case: int) -> tuple[Hiding, Targets, Outputs, Fuser]:
+    def cases(self, values_per_case: int) -> tuple[SignalDropout, Targets, Outputs, Fuser]:
         """Return cases to fit on, their rows' features, and `simple` as it applies to features."""
         most = min(_JOINT_VALUES // values_per_case, _MOST_CASES)
         rows = self._rows.thinned(max(most // min(2, len(self.signals)), _LEAST_ROWS))
@@ -73,7 +73,7 @@ class TermFit:
             else:
                 with np.errstate(all="ignore"):
                     features.append(None if x is None else fitted.map.features(x))
-        hiding = Hiding.of(len(rows), list(self._config.signals), most)
+        hiding = SignalDropout.of(len(rows), list(self._config.signals), most)
         targets = Targets.of(rows, self.log_prior).take(hiding.rows, hiding.share)
         plain = replace(self.simple, maps=(SignalMap(len(self.log_prior)),) * len(features))
         return hiding, targets, Outputs(features, len(rows), rows.outputs.quality), plain

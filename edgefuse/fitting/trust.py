@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.fitting.loss import Targets, clearly_better, minimise, row_losses
-from edgefuse.fitting.rows import Hiding, Rows
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fitting.rows import Rows, SignalDropout
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.pooling import trust_cues, trust_factors
 
 _VALUES = 600_000
@@ -25,7 +25,7 @@ def fit_trust(folds: Sequence[tuple[Rows, Fuser]], names: Sequence[str]) -> np.n
     units: list[np.ndarray] = []
     for rows, fuser in folds:
         rows = rows.thinned(most // 2)
-        hiding = Hiding.of(len(rows), names, 2 * len(rows))
+        hiding = SignalDropout.of(len(rows), names, 2 * len(rows))
         cases = hiding.applied(rows)
         alone, quality = fuser.alone(cases.outputs)
         gated = fuser.evidence(cases.outputs)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.errors import DataError
+from edgefuse.fusion.fuser import Fuser, Term, dense
 from edgefuse.fusion.gallery import Gallery, make_gallery
-from edgefuse.fusion.kernel import Fuser, Term, dense
 from edgefuse.fusion.maps import SignalMap, log_softmax
 from edgefuse.fusion.pooling import Subset
 from edgefuse.fusion.softmax import FEW_CLASSES

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.row import top_class
-from edgefuse.fusion.rule import Judge
+from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.softmax import softmax
 
 Scorer = Callable[[Outputs], tuple[np.ndarray, np.ndarray]]  # as `Fuser.scores`
@@ -55,7 +55,7 @@ class ExitPlan:
         self,
         outputs: Outputs,
         score: Scorer,
-        judge: Judge,
+        judge: DecisionPolicy,
         fetch: Callable[[int, np.ndarray], None] | None = None,
     ) -> np.ndarray:
         """Return bool (rows, signals): the signals that are not run on each row.

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.fusion.kernel import Fuser
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs
-from edgefuse.fusion.softmax import FEW_CLASSES, LOWEST_LOG_ODDS, softmax
+from edgefuse.fusion.softmax import FEW_CLASSES, LOWEST_LOG_ODDS
 
 ONE = np.ones(1, np.float32)  # joined to the features, so that the bias is part of the product
 
@@ -113,12 +113,6 @@ def top_class(scores: np.ndarray) -> tuple[int, float]:
     if -100 < top < 100:  # nothing can overflow, so the top need not be subtracted
         return values.index(top), exp(top) / sum(map(exp, values))
     return values.index(top), 1 / sum([exp(value - top) for value in values])
-
-
-def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`top_class` for each row of log-odds (rows, classes)."""
-    best = scores.argmax(axis=1)
-    return best, softmax(scores)[np.arange(len(best)), best]
 
 
 def capped_row(scores: np.ndarray, best: int, share: float, cap: float) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.fusion.softmax import softmax
-from edgefuse.spec import Config, DecisionSpec
 
 Action = Literal["act", "ask", "block", "abstain"]
 NEVER = 2.0  # a threshold that no confidence reaches
@@ -78,7 +78,7 @@ def set_ids(present: np.ndarray) -> np.ndarray:
     return ids
 
 
-class Judge:
+class DecisionPolicy:
     """Applies a rule. Its results are verdict codes, which index `verdicts`: (action, why)."""
 
     def __init__(self, config: Config, rule: Rule, calibrated: bool = True) -> None:

@@ -30,6 +30,12 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return shares
 
 
+def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's likeliest class and its probability, for log-odds (rows, classes)."""
+    best = scores.argmax(axis=1)
+    return best, softmax(scores)[np.arange(len(best)), best]
+
+
 def capped_softmax(scores: np.ndarray, cap: float, out: np.ndarray | None = None) -> np.ndarray:
     """Return probabilities (rows, classes) whose top is at most `cap`, which is 0.5 or more.
 

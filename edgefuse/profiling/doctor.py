@@ -8,16 +8,16 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from edgefuse.artifact.source import ModelSource
 from edgefuse.backends.child import python_command
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.places import GROUPS, TARGETS
-from edgefuse.backends.source import ModelSource
+from edgefuse.config.spec import Place, SignalSpec
 from edgefuse.errors import EdgefuseError
 from edgefuse.profiling.board import Board, detect_board
 from edgefuse.profiling.meters import MeterCheck, find_meters
 from edgefuse.profiling.run import library_versions
 from edgefuse.profiling.thermal import Thermal, read_thermal, summarise_thermal
-from edgefuse.spec import Place, SignalSpec
 
 _EXAMPLE = Path(__file__).parents[1] / "example"
 _MODELS = {"onnx": "accel_stats.onnx", "tflite": "gyro_net.tflite"}

@@ -14,12 +14,12 @@ from typing import Any
 from edgefuse.artifact import Artifact
 from edgefuse.backends.child import python_command
 from edgefuse.backends.loading import import_library
+from edgefuse.config.schema import to_plain
 from edgefuse.profiling.result import Cost
 from edgefuse.profiling.sysfs import read_mb
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.collect import Progress
 from edgefuse.runtime.models import Overrides, open_signal_model
-from edgefuse.schema import to_plain
 
 _TIMEOUT_S = 1800  # TensorRT may have an engine to build
 _Figures = dict[str, float | None]

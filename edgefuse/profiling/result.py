@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgefuse.artifact.container import write_by_rename
+from edgefuse.config.schema import from_plain
 from edgefuse.errors import ConfigError, DataError
 from edgefuse.limits import MAX_CONFIG_BYTES
 from edgefuse.profiling.board import Board
 from edgefuse.profiling.meters import MeterCheck
 from edgefuse.profiling.sampling import Power
 from edgefuse.profiling.thermal import Thermal
-from edgefuse.schema import from_plain
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import QUALITY_SUFFIX
 from edgefuse.runtime import reasons
 from edgefuse.runtime.row import Lazy, Row
 from edgefuse.runtime.signals import Signal
-from edgefuse.spec import QUALITY_SUFFIX
 
 DEFAULT_MAX_AGE_S = 60.0  # a sensor that has died must not keep its vote for ever
 _WORTH_RETRYING = (reasons.TIMEOUT, reasons.RESTING, reasons.SKIPPED, reasons.EXPIRED)

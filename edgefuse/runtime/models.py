@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.artifact import Artifact
+from edgefuse.config.checks import MAX_THREADS
+from edgefuse.config.schema import from_plain
+from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.errors import ConfigError, choices
-from edgefuse.schema import from_plain
-from edgefuse.spec import Config, SignalSpec
-from edgefuse.spec_checks import MAX_THREADS
 
 if TYPE_CHECKING:
     from edgefuse.backends.engine import LoadOptions
@@ -60,8 +60,8 @@ class Overrides:
 
 def open_signal_model(artifact: Artifact, name: str, overrides: Overrides) -> Model:
     """Load one signal's model in the first place that works and agrees with its reference."""
+    from edgefuse.artifact.source import ModelSource
     from edgefuse.backends.loading import open_model
-    from edgefuse.backends.source import ModelSource
 
     spec, options = overrides.apply(artifact.config, name)
 

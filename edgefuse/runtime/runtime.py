@@ -10,6 +10,7 @@ import numpy as np
 from numpy import concatenate, ndarray
 
 from edgefuse.artifact import Artifact
+from edgefuse.config.spec import QUALITY_SUFFIX, ROW_COLUMNS
 from edgefuse.errors import EdgefuseError, ReadingError, choices
 from edgefuse.fusion.row import ONE, capped_row, top_class
 from edgefuse.runtime import reasons
@@ -23,7 +24,6 @@ from edgefuse.runtime.row import Row, as_check, as_quality
 from edgefuse.runtime.scheduler import Scheduler
 from edgefuse.runtime.scope import Scope, Scopes
 from edgefuse.runtime.signals import Signal
-from edgefuse.spec import QUALITY_SUFFIX, ROW_COLUMNS
 
 if TYPE_CHECKING:
     from edgefuse.backends.engine import Placement

@@ -60,7 +60,7 @@ class Scope:
         self.site, self.task, self.charge = site, task, scopes.charge
         self.names = tuple(artifact.config.signals)
         self.fuser, task_rule = artifact.calibration(site, task)
-        self.judge = rule.Judge(artifact.config, task_rule, artifact.calibrated)
+        self.judge = rule.DecisionPolicy(artifact.config, task_rule, artifact.calibrated)
         self.cases: dict[tuple[int, int], Case] = {}
         self.lanes: dict[tuple[str, ...], Lane] = {}
 
@@ -109,7 +109,7 @@ class Case:
         )
 
     def conclude(self, scores: np.ndarray) -> Decision | None:
-        """Apply the rule to log-odds (classes,), as `Judge.judge` does; None if they hold NaN."""
+        """Apply the rule to log-odds (classes,); None if they hold NaN."""
         best, share = top_class(scores)
         if share != share:
             return None

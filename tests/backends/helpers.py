@@ -2,9 +2,9 @@ from pathlib import Path
 
 import numpy as np
 
+from edgefuse.artifact.source import ModelSource
 from edgefuse.backends.loading import open_model
-from edgefuse.backends.source import ModelSource
-from edgefuse.spec import Place, SignalSpec
+from edgefuse.config.spec import Place, SignalSpec
 
 WEIGHTS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 

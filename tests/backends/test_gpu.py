@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import edgefuse
-from edgefuse.starter import EXAMPLE
+from edgefuse.cli.starter import EXAMPLE
 from tests.backends.helpers import WEIGHTS
 from tests.helpers import cli, need, one_signal
 from tests.model_makers import onnx_dense, onnx_graph, tflite_dense, tflite_graph

@@ -8,7 +8,7 @@ import pytest
 
 import edgefuse
 from edgefuse.backends.engine import Tensor
-from edgefuse.spec import InputSpec
+from edgefuse.config.spec import InputSpec
 from tests.backends.helpers import WEIGHTS, answer, load
 from tests.helpers import one_signal, runtime_of, softmax
 from tests.model_makers import onnx_dense, onnx_graph, tflite_dense, tflite_graph

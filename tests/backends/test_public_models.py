@@ -5,10 +5,10 @@ import wave
 import numpy as np
 import pytest
 
+from edgefuse.artifact.source import model_files
 from edgefuse.backends.describe import describe_model
-from edgefuse.backends.source import model_files
+from edgefuse.config.spec import InputSpec
 from edgefuse.errors import ModelError, ReadingError
-from edgefuse.spec import InputSpec
 from tests.backends.helpers import answer, load
 
 

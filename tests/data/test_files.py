@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 import edgefuse
-from edgefuse.config import load_config
+from edgefuse.config.loading import load_config
 from edgefuse.data import read_data, read_stream
 from tests.helpers import FUZZ_ROUNDS, mutated
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import edgefuse
-from edgefuse.config import load_config
+from edgefuse.config.loading import load_config
 
 EXAMPLE = Path(edgefuse.__file__).parent / "example"
 CARD = Path(__file__).parents[2] / "models" / "README.md"

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from edgefuse.backends.places import check_place
+from edgefuse.config.checks import check_config
+from edgefuse.config.schema import from_plain
+from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError
 from edgefuse.limits import MAX_CONFIG_BYTES, MAX_NESTING
-from edgefuse.schema import from_plain
-from edgefuse.spec import Config
-from edgefuse.spec_checks import check_config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 _MAX_VALUES = 2_000_000  # after aliases are expanded
 
 
-def load_config(source: ConfigSource) -> tuple[Config, Path]:
-    """Return the config and the folder that its paths are relative to."""
+def load_config(source: ConfigSource, *checks: Callable[[Config], None]) -> tuple[Config, Path]:
+    """Return the config and the folder that its paths are relative to.
+
+    `checks` are those of higher layers, such as which places exist.
+    """
     is_file = isinstance(source, str | os.PathLike)
     path = Path(source if isinstance(source, str | os.PathLike) else "config").absolute()
     try:
@@ -31,20 +33,11 @@ def load_config(source: ConfigSource) -> tuple[Config, Path]:
         config = from_plain(Config, data)
         if config.removed:
             raise ConfigError("removed: only `edgefuse enroll` sets this key; take it out.")
-        check_config(config)
-        _check_places(config)
+        for check in (check_config, *checks):
+            check(config)
     except ConfigError as error:
         raise ConfigError(f"{source if is_file else 'config'}: {error}") from None
     return config, path.parent
-
-
-def _check_places(config: Config) -> None:
-    for name, signal in config.signals.items():
-        for place in signal.place:
-            try:
-                check_place(place, trusted=False)
-            except ConfigError as error:
-                raise ConfigError(f"signals.{name}.place: {error}") from None
 
 
 def _read(path: Path) -> bytes:

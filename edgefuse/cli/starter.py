@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.artifact.source import ModelSource, runtime_available
 from edgefuse.backends.describe import describe_model
 from edgefuse.backends.engine import show_shape
 from edgefuse.backends.loading import open_model
-from edgefuse.backends.source import ModelSource, runtime_available
-from edgefuse.config import load_config
+from edgefuse.config.loading import load_config
+from edgefuse.config.spec import ROW_COLUMNS, Config, SignalSpec
 from edgefuse.errors import ConfigError, ModelError
-from edgefuse.spec import ROW_COLUMNS, Config, SignalSpec
 
-EXAMPLE = Path(__file__).with_name("example")
+EXAMPLE = Path(__file__).parents[1] / "example"
 _CONFIG = "fusion.yaml"
 
 

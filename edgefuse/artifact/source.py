@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
-from edgefuse.backends.formats import OnnxContents, scan_onnx
+from edgefuse.artifact.model_formats import OnnxContents, scan_onnx
 from edgefuse.errors import ModelError
 
 _FORMATS = {".onnx": "onnx", ".tflite": "tflite", ".lite": "tflite"}

@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from edgefuse.config.kinds import KINDS
+from edgefuse.config.spec import QUALITY_SUFFIX, ROW_COLUMNS, Config, DecisionSpec, SignalSpec
 from edgefuse.errors import ConfigError, choices
 from edgefuse.limits import MAX_CLASSES, MAX_SIGNALS
-from edgefuse.spec import QUALITY_SUFFIX, ROW_COLUMNS, Config, DecisionSpec, SignalSpec
 
 _MODEL_KEYS = ("input", "inputs", "constants", "state", "keep_state", "output", "place", "threads")
-_KINDS_BY_KEY = {
-    "gallery": ("embedding",),
-    "period": ("category",),
-    "half_life_s": ("history",),
-    "classes": ("logits", "probabilities", "scores"),
-    "trained_prior": ("logits", "probabilities"),
-    "model": ("logits", "probabilities", "scores", "embedding"),
-}
+_KIND_KEYS = sorted({key for traits in KINDS.values() for key in traits.keys})
 MAX_THREADS = 256
 
 
@@ -33,7 +27,7 @@ def check_config(config: Config) -> None:
         _known([config.unknown], classes, "unknown")
     for name, signal in config.signals.items():
         _check_signal(config, name, signal, classes)
-    if all(signal.context or signal.kind == "history" for signal in config.signals.values()):
+    if all(signal.context or signal.traits.is_memory for signal in config.signals.values()):
         raise ConfigError("signals: every one is context or history, so it could only abstain.")
 
     fusion = config.fusion
@@ -54,16 +48,17 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     for reading in config.readings_of(name):
         free = reading not in (*ROW_COLUMNS, "id") and not reading.endswith(QUALITY_SUFFIX)
         _need(free, key, f"the name {reading!r} is kept for another column; choose another")
-    for option, kinds in _KINDS_BY_KEY.items():
-        ok = getattr(signal, option) is None or signal.kind in kinds
-        _need(ok, f"{key}.{option}", f"applies only to the kinds {', '.join(kinds)}")
+    for option in _KIND_KEYS:
+        if getattr(signal, option) is not None and option not in signal.traits.keys:
+            kinds = ", ".join(kind for kind, traits in KINDS.items() if option in traits.keys)
+            raise ConfigError(f"{key}.{option}: applies only to the kinds {kinds}.")
     if signal.model is None:
         plain = SignalSpec(signal.kind)
         for option in _MODEL_KEYS:
             ok = getattr(signal, option) == getattr(plain, option)
             _need(ok, f"{key}.{option}", "applies only to a signal that has a `model`")
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "several need a `model`")
-    ok = signal.kind != "embedding" or signal.gallery is not None
+    ok = not signal.traits.has_gallery or signal.gallery is not None
     _need(ok, f"{key}.gallery", "an embedding needs a file of enrolled examples")
     if signal.classes is not None:
         _need(len(signal.classes) >= 2, f"{key}.classes", "give at least two")
@@ -84,7 +79,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     if signal.range is not None:
         ok = len(signal.range) == 2 and signal.range[0] < signal.range[1]
         _need(ok, f"{key}.range", "must be [lowest, highest]")
-    if signal.missing_value is not None and signal.kind != "category":
+    if signal.missing_value is not None and not signal.traits.is_category:
         try:
             float(signal.missing_value)
         except ValueError:

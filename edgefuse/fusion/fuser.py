@@ -181,7 +181,7 @@ class Fuser:
         parts, quality = self._parts(outputs)
         return self._alone(parts, quality > 0), quality
 
-    def then(self, weights: np.ndarray, offset: np.ndarray) -> Fuser:
+    def compose(self, weights: np.ndarray, offset: np.ndarray) -> Fuser:
         """Return a fuser whose log-odds are `z @ weights + offset`; `weights` may be a diagonal.
 
         The prior moves with it. Rows of `weights` should make a constant in `z` irrelevant.

@@ -5,18 +5,28 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.backends.synthetic import MOST_VALUES, Recipe
 from edgefuse.errors import ModelError
 
 ROWS = 6
+MOST_VALUES = 1 << 26  # in one synthetic reading
 _MOST_COLUMNS = 48
 # The error allowed, as a share of the outputs' spread. Float16 arithmetic stays well inside the
 # first. The second covers integer kernels, which round differently from one CPU to the next.
 FLOAT_TOLERANCE = 0.03
 QUANTISED_TOLERANCE = 0.2
+
+
+class Recipe(NamedTuple):
+    """How to make one reading. Plain values, so that a reference can carry it as JSON."""
+
+    shape: list[int]
+    dtype: str
+    low: list[float] | float  # may be per channel, shaped to broadcast
+    high: list[float] | float
 
 
 @dataclass(eq=False)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from edgefuse.config.kinds import KINDS, Kind, Traits
 from edgefuse.errors import ReadingError
 
-Kind = Literal["logits", "probabilities", "scores", "embedding", "category", "history"]
 Calibrator = Literal["auto", "none", "temperature", "platt", "isotonic", "matrix"]
 
 # Columns of a data file that are not readings.
@@ -77,6 +77,10 @@ class SignalSpec:
     trained_prior: Literal["flat"] | dict[str, float] | tuple[float, ...] | None = None
     cost: SignalCost = field(default_factory=SignalCost)
 
+    @property
+    def traits(self) -> Traits:
+        return KINDS[self.kind]
+
 
 @dataclass
 class FusionSpec:
@@ -128,7 +132,7 @@ class Config:
     def readings_of(self, name: str) -> tuple[str, ...]:
         """Return the readings that a signal takes; none for `history`."""
         signal = self.signals[name]
-        if signal.kind == "history":
+        if signal.traits.is_memory:
             return ()
         if isinstance(signal.reads, dict):
             return tuple(signal.reads.values())
@@ -157,7 +161,7 @@ class Config:
 
     @property
     def has_history(self) -> bool:
-        return any(signal.kind == "history" for signal in self.signals.values())
+        return any(signal.traits.is_memory for signal in self.signals.values())
 
     @property
     def readings(self) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""The config: its dataclasses, their checks, the YAML, and the table of kinds."""

@@ -1,0 +1,32 @@
+"""The table of kinds. Code asks what a signal's output is like, and never which kind it is."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Kind = Literal["logits", "probabilities", "scores", "embedding", "category", "history"]
+
+
+class Traits(NamedTuple):
+    """What sets one kind of signal apart."""
+
+    keys: tuple[str, ...]  # the config keys that it takes, among those that not every kind does
+    per_class: bool = False  # its output has a column per class, in an order of its own
+    holds_prior: bool = False  # it is a belief, with some prior already inside it
+    is_probability: bool = False  # it lies from 0 to 1, and is calibrated through its logarithm
+    is_log_odds: bool = False  # only the differences between its columns mean anything
+    can_match: bool = False  # low values for every class speak for the `unknown` one
+    is_category: bool = False  # it is a name, not numbers
+    has_gallery: bool = False  # it is a vector, replaced by its similarity to enrolled examples
+    is_memory: bool = False  # it takes no reading: it recalls what the other signals said
+
+
+_BELIEF = ("model", "classes", "trained_prior")
+KINDS: dict[Kind, Traits] = {
+    "logits": Traits(_BELIEF, per_class=True, holds_prior=True, is_log_odds=True),
+    "probabilities": Traits(_BELIEF, per_class=True, holds_prior=True, is_probability=True),
+    "scores": Traits(("model", "classes"), per_class=True, can_match=True),
+    "embedding": Traits(("model", "gallery"), can_match=True, has_gallery=True),
+    "category": Traits(("period",), is_category=True),
+    "history": Traits(("half_life_s",), is_log_odds=True, is_memory=True),
+}
