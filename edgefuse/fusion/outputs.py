@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -59,34 +57,3 @@ class Outputs:
 def any_in_row(table: np.ndarray) -> np.ndarray:
     """Return bool (rows,): where a table (rows, signals) holds anything but 0."""
     return np.logical_or.reduce(table, axis=1)
-
-
-def category_key(value: Any) -> str:
-    """Return one spelling for a category value, so that 7, 7.0 and "07" agree; "" if missing."""
-    if value is None:
-        return ""
-    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
-    if not text.isascii():
-        import unicodedata
-
-        text = unicodedata.normalize("NFC", text)  # macOS may spell an accent as two characters
-    text = text.casefold()
-    if text in ("true", "false"):
-        return "1" if text == "true" else "0"
-    if text.isascii() and text.isdigit():
-        return text.lstrip("0") or "0"  # exact however long it is, as a badge number needs
-    try:
-        number = float(text)
-    except ValueError:
-        return text
-    if math.isnan(number):
-        return ""
-    return str(int(number)) if number.is_integer() and abs(number) < 1e15 else text
-
-
-def category_keys(values: np.ndarray) -> np.ndarray:
-    """Apply `category_key` to an array (rows,), once per distinct value."""
-    if values.dtype == object:
-        return np.array([category_key(value) for value in values], str)
-    distinct, index = np.unique(values, return_inverse=True)
-    return np.array([category_key(value) for value in distinct], str)[index]

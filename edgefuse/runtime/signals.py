@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edgefuse.config.spec import QUALITY_SUFFIX, Config
+from edgefuse.config.values import category_key, category_keys
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
 from edgefuse.fusion.fuser import LARGEST
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.maps import SignalMap
-from edgefuse.fusion.outputs import category_key, category_keys
 from edgefuse.fusion.softmax import FEW_CLASSES
 from edgefuse.runtime import reasons
 from edgefuse.runtime.row import Lazy, Row

@@ -1,0 +1,55 @@
+"""What a typed value means, the same from a call, a file or a message."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+TRUTH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on", "t", "y"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "f", "n"), False),
+}
+
+
+def truth(value: Any) -> float | None:
+    """Return a check as 1, 0, or NaN where it is absent; None if it is none of those."""
+    key = category_key(value)
+    if not key:
+        return math.nan
+    return float(TRUTH_WORDS[key]) if key in TRUTH_WORDS else None
+
+
+def category_key(value: Any) -> str:
+    """Return one spelling for a category value, so that 7, 7.0 and "07" agree; "" if missing."""
+    if value is None:
+        return ""
+    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    if not text.isascii():
+        import unicodedata
+
+        text = unicodedata.normalize("NFC", text)  # macOS may spell an accent as two characters
+    text = text.casefold()
+    if text in ("true", "false"):
+        return "1" if text == "true" else "0"
+    if text in MISSING_WORDS:
+        return ""
+    if text.isascii() and text.isdigit():
+        return text.lstrip("0") or "0"  # exact however long it is, as a badge number needs
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    if math.isnan(number):
+        return ""
+    return str(int(number)) if number.is_integer() and abs(number) < 1e15 else text
+
+
+def category_keys(values: np.ndarray) -> np.ndarray:
+    """Apply `category_key` to an array (rows,), once per distinct value."""
+    if values.dtype == object:
+        return np.array([category_key(value) for value in values], str)
+    distinct, index = np.unique(values, return_inverse=True)
+    return np.array([category_key(value) for value in distinct], str)[index]
