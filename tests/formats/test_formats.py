@@ -1,5 +1,6 @@
-"""Files of each released format version. Never write them again: add those of a new version."""
+"""Files of each released format version. Never write them again: `record.py` adds a new one's."""
 
+import csv
 import io
 import json
 import shutil
@@ -8,30 +9,55 @@ from pathlib import Path
 import pytest
 
 import edgefuse
-from edgefuse import artifact
-from edgefuse.field import database
 from edgefuse.field.export import export_csv
 
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("version", range(1, artifact.FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ["v{}", "v{}_models"])
-def test_an_artifact_decides_as_it_did(version, name):
-    path = HERE / name.format(version)
-    with edgefuse.load(path.with_suffix(".efz")) as runtime:
-        for line in path.with_suffix(".jsonl").read_text().splitlines():
-            readings, expected = json.loads(line)
+def each(pattern):
+    paths = sorted(HERE.glob(f"v*/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=[f"{p.parent.name}-{p.stem}" for p in paths])
+
+
+def recorded(path):
+    """Return an artifact's id, and its decisions in the order in which they were made."""
+    header, *cases = map(json.loads, path.with_suffix(".jsonl").read_text().splitlines())
+    return header["id"], cases
+
+
+@each("*.efz")
+def test_an_artifact_keeps_its_id_when_read_and_when_saved_again(path, tmp_path):
+    artifact = edgefuse.Artifact.read(path)
+    again = edgefuse.Artifact.read(artifact.save(tmp_path / "again.efz"))
+    assert artifact.id == again.id == recorded(path)[0]
+
+
+@each("*.efz")
+def test_an_artifact_decides_as_it_did(path):
+    with edgefuse.load(path) as runtime:
+        for readings, expected, probabilities, contributions in recorded(path)[1]:
+            decision = runtime.decide(readings)
             expected["confidence"] = pytest.approx(expected["confidence"], abs=1e-4)
-            assert runtime.decide(readings).to_dict() == expected
+            assert {key: decision.to_dict()[key] for key in expected} == expected
+            assert decision.probabilities == pytest.approx(probabilities, rel=2e-3, abs=1e-6)
+            assert decision.contributions == pytest.approx(contributions, abs=2e-3)
 
 
-@pytest.mark.parametrize("version", range(1, database.FORMAT_VERSION + 1))
-def test_a_log_opens_whole_and_takes_more(version, tmp_path):
-    log, exported = shutil.copy(HERE / f"v{version}.db", tmp_path), io.StringIO()
-    n_rows = export_csv(log, exported)
-    assert exported.getvalue().splitlines() == (HERE / f"v{version}.csv").read_text().splitlines()
-    assert edgefuse.monitor(log).sites["porch"].counts["checked"] > 10
-    assert edgefuse.recalibrate(HERE / f"v{version}.efz", log).outcomes[0].n_rows > 10
-    with edgefuse.load(HERE / f"v{version}.efz", log=log) as runtime:
-        assert runtime.decide({}).id == n_rows + 1
+@each("*.db")
+def test_a_log_opens_whole_and_takes_more(path, tmp_path):
+    log, exported = shutil.copy(path, tmp_path), io.StringIO()
+    with edgefuse.load(path.with_name("categories.efz"), log=log) as runtime:
+        new_id = runtime.decide({}).id
+    export_csv(log, exported)
+    *rows, last = csv.DictReader(exported.getvalue().splitlines())
+    expected = list(csv.DictReader(path.with_suffix(".csv").read_text("utf-8-sig").splitlines()))
+    assert [{key: row[key] for key in expected[0]} for row in rows] == expected
+    assert int(last["id"]) == new_id > len(expected)
+
+
+@each("reviewed.db")
+def test_a_log_still_shows_its_drift_and_recalibrates(path, tmp_path):
+    log = shutil.copy(path, tmp_path)
+    assert edgefuse.monitor(log).sites["barn"].drifting
+    outcomes = edgefuse.recalibrate(path.with_name("categories.efz"), log).outcomes
+    assert [(o.kept, o.n_rows > 150) for o in outcomes if o.site == "barn"] == [(True, True)]

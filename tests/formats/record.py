@@ -1,0 +1,262 @@
+"""Record an artifact of each form and a reviewed log, as the installed edgefuse writes them.
+
+Run `python -m tests.formats.record` once for each release that has a new format version. The
+rows are made up. Each artifact is checked to have the form that it is named after.
+"""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import edgefuse
+from edgefuse.artifact import FORMAT_VERSION
+from tests.helpers import cli, problem, softmax
+from tests.model_makers import onnx_dense, tflite_dense
+
+FOLDER = Path(__file__).resolve().parent / f"v{FORMAT_VERSION}"
+N_CASES, N_LOGGED = 20, 160
+CENTRES = np.random.default_rng(0).normal(size=(60, 8))
+
+
+def plain(n_rows=600, n_signals=2, **keys):
+    config, rows = problem(n_rows, n_signals, 3, strength=1.5)
+    return config | keys, rows
+
+
+def confusing():
+    """Two sensors that each mix up classes, and whose agreement is worth more than their sum."""
+    rng = np.random.default_rng(0)
+    config, rows = plain(3000)
+    shared = rng.integers(3, size=3000)
+    for s in range(2):
+        slips = rng.random(3000) < 0.3
+        seen = np.where(slips, np.where(rng.random(3000) < 0.5, shared, s), rows["label"])
+        rows[f"s{s}"] = 5 * np.eye(3)[(seen + s) % 3] + rng.normal(size=(3000, 3))
+    return config, rows
+
+
+def curves():
+    config, rows = plain(n_signals=3)
+    config["signals"] = {
+        "s0": {"kind": "scores", "calibrator": "isotonic", "range": [-500, 500]},
+        "s1": {"kind": "probabilities", "calibrator": "isotonic", "missing_value": -1},
+        "s2": {"kind": "logits", "calibrator": "temperature", "quality": 0.5},
+    }
+    return config, rows | {"s0": rows["s0"] ** 3 / 20, "s1": softmax(rows["s1"])}
+
+
+def two_classes():
+    rng = np.random.default_rng(0)
+    label = (rng.random(1500) < 0.1).astype(int)
+    noisy = 3 * label[:, None] - 1.5 + rng.normal(size=(1500, 3))
+    signals = {"lux": {"kind": "scores"}, "z": {"kind": "logits"}, "p": {"kind": "probabilities"}}
+    rows = {"lux": 100 + 20 * noisy[:, 0], "z": noisy[:, 1], "p": 1 / (1 + np.exp(-noisy[:, 2]))}
+    config = {"classes": ["good", "bad"], "signals": signals, "prior": [0.98, 0.02]}
+    return config, rows | {"label": label}
+
+
+def categories():
+    config, rows = plain()
+    rng = np.random.default_rng(0)
+    config["signals"] |= {
+        "room": {"kind": "category"},
+        "hour": {"kind": "category", "period": 24, "context": True},
+    }
+    room = np.array(["den", "hall", "yard"])[(rows["label"] + (rng.random(600) < 0.4)) % 3]
+    return config, rows | {
+        "room": room,
+        "hour": (8 * rows["label"] + rng.integers(12, size=600)) % 24,
+    }
+
+
+def subsets():
+    config, rows = problem(600, 2, 4)
+    config["signals"]["s1"] |= {"classes": ["c2", "c0"], "calibrator": "platt"}
+    return config, rows | {"s1": rows["s1"][:, [2, 0]]}
+
+
+def wide():
+    config, rows = problem(400, 1, 50, strength=4)
+    return config, rows
+
+
+def voices(people, seed):
+    return CENTRES[people] + 0.4 * np.random.default_rng(seed).normal(size=(len(people), 8))
+
+
+def galleries():
+    config, rows = problem(600, 1, 4)
+    np.savez("voices.npz", **{f"c{k}": voices([k] * 2, k) for k in range(3)})
+    config["signals"]["voice"] = {"kind": "embedding", "gallery": "voices.npz"}
+    people = np.where(rows["label"] < 3, rows["label"], 10 + np.arange(600) % 50)
+    return config | {"unknown": "c3"}, rows | {"voice": voices(people, 9)}
+
+
+def history():
+    rng = np.random.default_rng(0)
+    config, _ = plain()
+    label = rng.integers(3, size=60).repeat(10)
+    config["signals"]["past"] = {"kind": "history"}
+    rows = {f"s{s}": 1.2 * np.eye(3)[label] + rng.normal(size=(600, 3)) for s in range(2)}
+    groups = np.array(["a", "b"])[np.arange(600) // 10 % 2]
+    return config, rows | {"label": label, "time": np.arange(600.0), "group": groups}
+
+
+def entropy():
+    """Now and then one of five sensors is sure of something that the others deny."""
+    config, rows = problem(2000, 5, 3, strength=3)
+    rng = np.random.default_rng(0)
+    for s in range(5):
+        config["signals"][f"s{s}"]["calibrator"] = "temperature"
+        wild = np.arange(2000) % 5 == s
+        rows[f"s{s}"][wild] = 40 * np.eye(3)[rng.integers(3, size=wild.sum())]
+    return config, rows
+
+
+def early_exit():
+    config, rows = problem(800, 3, 3, strength=2.5)
+    onnx_dense(Path("s0.onnx"), np.eye(3))
+    tflite_dense(Path("s1.tflite"), np.eye(3), softmax=True)
+    onnx_dense(Path("s2.onnx"), np.eye(3), external=True)
+    config["signals"] = {
+        "s0": {"kind": "logits", "model": "s0.onnx", "cost": {"ms": 1}, "input": {"std": 2}},
+        "s1": {"kind": "probabilities", "model": "s1.tflite", "cost": {"ms": 5}},
+        "s2": {"kind": "logits", "model": "s2.onnx", "cost": {"ms": 25}},
+    }
+    return config | {"fusion": {"early_exit": 0.02}}, rows
+
+
+def drifted(rows):
+    """Return rows in which the first class is often mistaken for the second."""
+    label = rows["label"]
+    return rows | {"label": np.where((label == 1) & (np.arange(len(label)) % 3 > 0), 0, label)}
+
+
+def corrected(artifact, rows):
+    artifact = edgefuse.recalibrate(artifact, drifted(rows), site="barn").artifact
+    swapped = rows | {"label": (rows["label"] + (np.arange(len(rows["label"])) % 2)) % 3}
+    return edgefuse.recalibrate(artifact, swapped, site="barn", task="unlock").artifact
+
+
+def enrolled(artifact, rows):
+    artifact = edgefuse.enroll(artifact, "new", {"voice": voices([5] * 3, 5)})
+    return edgefuse.enroll(artifact, "c1", remove=True)
+
+
+TASKS = {
+    "threshold": {"c0": 0.8, "c1": 0.95},
+    "block_below": 0.5,
+    "tasks": {"unlock": {"max_error": 0.1, "checks": ["closed"]}},
+}
+COSTS = {"costs": {"ask": 0.2, "mistakes": {"c0": {"c1": 8, "c2": 3}}}}
+STRICT = {"min_signals": 2, "min_quality": 1.5, "cap": 0.99, "final": "platt"}
+# By name: what makes its config and rows, what shows its form, and any step after fitting.
+FORMS = {
+    "joint": (confusing, lambda a: a.fuser.terms[0].joint is not None and a.fuser.maps[0].shares),
+    "curves": (curves, lambda a: a.fuser.maps[0].curve is not None and a.fuser.maps[1].zero),
+    "two_classes": (two_classes, lambda a: a.fuser.maps[0].width == 1 and a.rules[""].guards.size),
+    "categories": (categories, lambda a: a.fuser.maps[2].values and a.fuser.maps[3].period),
+    "subsets": (subsets, lambda a: a.fuser.subsets),
+    "wide": (wide, lambda a: a.fuser.maps[0].width > 48),
+    "galleries": (galleries, lambda a: a.fuser.maps[1].owners is not None),
+    "enrolled": (galleries, lambda a: a.enrolled_from and a.config.removed, enrolled),
+    "history": (history, lambda a: a.config.signals["past"].half_life_s),
+    "entropy": (entropy, lambda a: a.fuser.trust is not None),
+    "linear": (lambda: plain(fusion={"pool": "linear"}), lambda a: a.fuser.sharpness is not None),
+    "linear_corrected": (
+        lambda: plain(fusion={"pool": "linear"}, decision=TASKS, prior="flat"),
+        lambda a: a.calibration("barn")[0].after is not None,
+        corrected,
+    ),
+    "final_step": (lambda: plain(n_signals=3, fusion=STRICT), lambda a: a.fuser.offset is not None),
+    "costs": (lambda: plain(decision=COSTS), lambda a: a.rules[""].spec.costs),
+    "max_error": (
+        lambda: plain(1500, decision={"max_error": {"c0": 0.05, "c1": 0.1}}),
+        lambda a: a.rules[""].sets is not None and a.rules[""].thresholds.shape[1] == 3,
+    ),
+    "max_miss": (
+        lambda: plain(1500, decision={"threshold": 0.6, "max_miss": {"c2": 0.05}}),
+        lambda a: a.rules[""].guards.size,
+    ),
+    "early_exit": (early_exit, lambda a: (a.early_exit.doubt_limits > 0).any()),
+    "corrections": (lambda: plain(decision=TASKS), lambda a: len(a.corrections) == 2, corrected),
+    "unfitted": (plain, lambda a: not a.calibrated),
+}
+
+
+def readings_of(artifact, rows, i, rng):
+    """Return row `i` as JSON, with some readings gone or distrusted."""
+    readings = {}
+    for name in artifact.config.readings:
+        value, draw = rows[name][i], rng.random()
+        if draw > 0.2:
+            is_float = value.dtype.kind == "f"
+            readings[name] = (value.astype(float).round(4) if is_float else value).tolist()
+        if draw > 0.9:
+            readings[f"{name}.quality"] = 0.5
+    if artifact.config.has_history:
+        readings |= {"time": float(i), "group": "ab"[i // 7 % 2]}
+    if artifact.config.decision.tasks:
+        readings |= {"site": ["", "barn", "porch"][i % 3], "task": ["", "unlock"][i % 2]}
+        readings["closed"] = i % 5 > 0
+    return readings
+
+
+def record_artifact(name, make, has_form, then=lambda artifact, rows: artifact):
+    config, rows = make()
+    artifact = then(edgefuse.fit(config, None if name == "unfitted" else rows), rows)
+    assert has_form(artifact), name
+    path, rng = artifact.save(FOLDER / f"{name}.efz", embed_models=True), np.random.default_rng(0)
+    lines = [{"id": edgefuse.Artifact.read(path).id}]
+    with edgefuse.load(path) as runtime:
+        for i in range(4 if name == "wide" else N_CASES):
+            d = runtime.decide(readings := readings_of(artifact, rows, i, rng))
+            probabilities = [float(f"{p:.6g}") for p in d.probabilities]
+            contributions = {signal: round(x, 4) for signal, x in d.contributions.items()}
+            lines.append([readings, d.to_dict(), probabilities, contributions])
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    assert name != "early_exit" or "skipped" in text
+    path.with_suffix(".jsonl").write_text(text)
+
+
+def record_log():
+    """One site has drifted, and every row there has a label. The other has had an enrolment."""
+    log, rng = FOLDER / "reviewed.db", np.random.default_rng(0)
+    runs = [
+        ("barn", "categories", drifted(categories()[1]), N_LOGGED),
+        ("door", "galleries", galleries()[1], 40),
+        ("door", "enrolled", galleries()[1], 10),
+        ("yard", "wide", wide()[1], 4),
+        ("line", "early_exit", plain(n_signals=3)[1], 10),
+        ("hall", "history", history()[1], 10),
+    ]
+    for site, name, rows, n_rows in runs:
+        with edgefuse.load(FOLDER / f"{name}.efz", site=site, log=log) as runtime:
+            for i in range(n_rows):
+                d = runtime.decide(readings_of(runtime.artifact, rows, i, rng))
+                truth = f"c{rows['label'][i]}"
+                if truth == d.label:
+                    edgefuse.feedback(log, d.id, "confirmed")
+                elif truth in runtime.classes:
+                    edgefuse.feedback(log, d.id, "corrected", truth)
+                else:
+                    edgefuse.feedback(log, d.id, "stopped")
+    (outcome,) = (
+        o for o in edgefuse.recalibrate(FOLDER / "categories.efz", log).outcomes if o.site == "barn"
+    )
+    assert outcome.kept and edgefuse.monitor(log).sites["barn"].drifting
+    cli("export", log, "-o", FOLDER / "reviewed.csv")
+    for spare in FOLDER.glob("*.db-*"):  # left by readers, and empty
+        spare.unlink()
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir()  # what a release recorded is never written again
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name, form in FORMS.items():
+            record_artifact(name, *form)
+        record_log()
