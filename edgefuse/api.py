@@ -11,11 +11,12 @@ from edgefuse.errors import DataError, LogError
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact, ArtifactSource
     from edgefuse.config.loading import ConfigSource
-    from edgefuse.evaluation.result import Evaluation
     from edgefuse.field.log import AuditLog
-    from edgefuse.field.monitor import Monitoring
     from edgefuse.fitting.correction import Recalibration
     from edgefuse.profiling.result import Profile
+    from edgefuse.report.evaluation import EvaluationReport
+    from edgefuse.report.monitoring import MonitoringReport
+    from edgefuse.report.profile import ProfileReport
     from edgefuse.runtime import Runtime
     from edgefuse.runtime.collect import Progress
 
@@ -41,11 +42,7 @@ def fit(
     """
     from edgefuse.fitting import pipeline
 
-    costs_ms = (
-        {}
-        if profile is None
-        else {n: c.latency_ms.p50 for n, c in _profile(profile).signals.items()}
-    )
+    costs_ms = {name: ms for name, (ms, _, _) in _measured(profile).items()}
     if not _is_log(data):
         return pipeline.fit(config, data, costs_ms=costs_ms, progress=progress)
     from edgefuse.field.labelled import read_sample
@@ -114,17 +111,18 @@ def evaluate(
     profile: Profile | FilePath | None = None,
     progress: Progress | None = None,
     **options: Any,
-) -> Evaluation:
+) -> EvaluationReport:
     """Score an artifact on labelled rows: calibration, each signal's lift, and the rivals.
 
     `profile` gives the lift table measured costs; without one, models are timed here.
     `options` are those of `load`.
     """
     from edgefuse.evaluation.evaluate import evaluate_runtime
+    from edgefuse.report.evaluation import EvaluationReport
 
     with load(artifact, **options) as runtime:
-        costs = None if profile is None else _profile(profile)
-        return evaluate_runtime(runtime, data, bins, equal_mass, costs, progress)
+        found = evaluate_runtime(runtime, data, bins, equal_mass, _measured(profile), progress)
+    return EvaluationReport(**vars(found))
 
 
 def profile(
@@ -136,7 +134,7 @@ def profile(
     shunt_ohms: float | None = None,
     progress: Progress | None = None,
     **options: Any,
-) -> Profile:
+) -> ProfileReport:
     """Measure latency, memory and energy for each signal, the fusion and the whole decision.
 
     Parameters
@@ -148,12 +146,12 @@ def profile(
     options : those of `load`
     """
     from edgefuse.profiling.run import Settings, profile_runtime
+    from edgefuse.report.profile import ProfileReport
 
     with load(artifact, **options) as runtime:
         name = os.path.basename(artifact) if isinstance(artifact, str | os.PathLike) else "artifact"
-        return profile_runtime(
-            runtime, name, data, Settings(seconds, watts_per_core, shunt_ohms), progress
-        )
+        settings = Settings(seconds, watts_per_core, shunt_ohms)
+        return ProfileReport(**vars(profile_runtime(runtime, name, data, settings, progress)))
 
 
 def enroll(
@@ -179,11 +177,13 @@ def feedback(log: FilePath, id: int, outcome: str, label: str | None = None) -> 
     record_outcomes(log, [Outcome(id, outcome, label)])
 
 
-def monitor(*logs: FilePath, band: int = 10) -> Monitoring:
+def monitor(*logs: FilePath, band: int = 10) -> MonitoringReport:
     """Compare claimed with observed accuracy in audit logs, in bands of `band` points."""
     from edgefuse.field.monitor import monitor_logs
+    from edgefuse.report.monitoring import MonitoringReport
 
-    return monitor_logs([one for log in logs for one in _as_list(log)], band)
+    found = monitor_logs([one for log in logs for one in _as_list(log)], band)
+    return MonitoringReport(**vars(found))
 
 
 def recalibrate(
@@ -228,7 +228,11 @@ def _is_log(data: Any) -> bool:
     return is_log(data)
 
 
-def _profile(source: Profile | FilePath) -> Profile:
+def _measured(source: Profile | FilePath | None) -> dict[str, tuple[float, Any, Any]]:
+    """Return each signal's milliseconds, megabytes and millijoules in a profile."""
+    if source is None:
+        return {}
     from edgefuse.profiling.result import Profile
 
-    return source if isinstance(source, Profile) else Profile.read(source)
+    costs = (source if isinstance(source, Profile) else Profile.read(source)).signals
+    return {name: (c.latency_ms.p50, c.memory_mb, c.energy_mj) for name, c in costs.items()}

@@ -17,7 +17,7 @@ def command(report: str | None) -> None:
     """Fit, decide and evaluate on the built-in smartwatch example."""
     from edgefuse.cli.starter import EXAMPLE, example_config
     from edgefuse.data import read_data
-    from edgefuse.presentation import Table, percent
+    from edgefuse.report.tables import Table, percent
 
     config, left_out = example_config()
     show.say("Which of 7 shoulder exercises is the wearer of a smartwatch doing?", "bold")
@@ -59,7 +59,7 @@ def command(report: str | None) -> None:
 
 
 def _show_decisions(runtime: Runtime, readings: dict[str, Any], labels: Any) -> None:
-    from edgefuse.presentation import Table, number, percent
+    from edgefuse.report.tables import Table, number, percent
 
     names, rows = list(runtime.artifact.config.signals), []
     for row in range(len(labels) // 10, len(labels), len(labels) // 5):
@@ -78,7 +78,7 @@ def _show_decisions(runtime: Runtime, readings: dict[str, Any], labels: Any) -> 
 
 
 def _show_dropouts(runtime: Runtime, readings: dict[str, Any], labels: Any) -> None:
-    from edgefuse.presentation import Table, percent
+    from edgefuse.report.tables import Table, percent
 
     config, rows, everything = runtime.artifact.config, [], runtime.decide_batch(readings)
     for lost in (None, *readings) if len(readings) > 1 else (None,):

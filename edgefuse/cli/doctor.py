@@ -12,8 +12,8 @@ from edgefuse.cli import options, show
 @options.shunt
 def command(as_json: bool, shunt_ohms: float | None) -> None:
     """Find what this board can run and measure, by trying."""
-    from edgefuse.presentation import Table
     from edgefuse.profiling.doctor import diagnose
+    from edgefuse.report.tables import Table
 
     found = diagnose(shunt_ohms)
     if as_json:

@@ -9,7 +9,7 @@ from edgefuse.cli import options, show
 
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact
-    from edgefuse.presentation import Table
+    from edgefuse.report.tables import Table
 
 
 @click.command("inspect")
@@ -38,7 +38,7 @@ def show_rules(artifact: Artifact) -> None:
 
 def summary_table(artifact: Artifact) -> Table:
     """Return the before-and-after table that fitting left in the artifact."""
-    from edgefuse.presentation import Table, number, percent
+    from edgefuse.report.tables import Table, number, percent
 
     chosen = artifact.report.chosen
     rows = [
@@ -60,7 +60,7 @@ def summary_table(artifact: Artifact) -> Table:
 
 def _show_artifact(artifact: Artifact) -> None:
     from edgefuse.data.dataset import listed
-    from edgefuse.presentation import Table
+    from edgefuse.report.tables import Table
 
     config, report = artifact.config, artifact.report
     fitted = (
@@ -104,7 +104,7 @@ def _show_artifact(artifact: Artifact) -> None:
 
 def _show_model(model: dict[str, Any]) -> None:
     from edgefuse.backends.engine import show_shape
-    from edgefuse.presentation import Table
+    from edgefuse.report.tables import Table
 
     rows = [
         [

@@ -21,19 +21,7 @@ from edgefuse.cli import options, show
 )
 def command(logs: tuple[str, ...], as_json: bool, report: str | None, band: str) -> None:
     """Check that confidence still holds, by site and task. Exits 1 on drift."""
-    from edgefuse.field import tables
-
     options.keep_inputs(report, *logs)
     result = edgefuse.monitor(*logs, band=int(band))
-    if report:
-        result.report(report)
-    if as_json:
-        show.as_json(result.to_dict())
-    else:
-        for line in tables.findings(result):
-            show.say(line)
-        show.table(tables.overview(result))
-        for name, health in result.sites.items():
-            for table in tables.details(name, health):
-                show.table(table)
+    show.result(result, as_json, report)
     sys.exit(int(result.drifting))

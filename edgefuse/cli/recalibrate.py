@@ -17,7 +17,7 @@ def command(artifact: str, data: str, output: str, site: str, task: str) -> None
     DATA is an audit log or new labelled rows. A correction is kept only if it helps on held-out
     rows, and the thresholds are renewed with it.
     """
-    from edgefuse.presentation import Table, number
+    from edgefuse.report.tables import Table, number
 
     options.keep_inputs(output, data)
     with show.progress() as progress:

@@ -14,7 +14,8 @@ import click
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from edgefuse.presentation import Table
+    from edgefuse.report.page import Report
+    from edgefuse.report.tables import Table
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -71,6 +72,27 @@ def table(content: Table) -> None:
     console().print(grid)
     if content.note:
         say(content.note, "dim")
+
+
+def result(
+    content: Report, is_json: bool, page: str | None = None, plot: str | None = None
+) -> None:
+    """Write the files that were asked for, then print a result."""
+    from edgefuse.report.page import Picture
+
+    if page:
+        content.report(page)
+    if plot:
+        content.plot(plot)
+    if is_json:
+        as_json(content.to_dict())  # type: ignore[attr-defined]
+        return
+    _, is_good, findings = content.heading()
+    for i, line in enumerate(findings):
+        say(line, None if i or is_good is None else "bold green" if is_good else "bold yellow")
+    for section in content.sections():
+        for one in section.in_text if isinstance(section, Picture) else [section]:
+            table(one)
 
 
 def as_json(data: Any) -> None:

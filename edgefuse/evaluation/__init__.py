@@ -1,1 +1,1 @@
-"""Whether an artifact's numbers can be trusted: scores, lift, rivals and the report."""
+"""Whether an artifact's numbers can be trusted: scores, lift and rivals."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import numpy as np
 from edgefuse import metrics
 from edgefuse.data import read_data
 from edgefuse.errors import DataError
-from edgefuse.evaluation import verdict
 from edgefuse.evaluation.lift import lift_table, restatements
 from edgefuse.evaluation.result import (
     Actions,
@@ -31,12 +30,12 @@ from edgefuse.fitting.rows import random_sample, worst_group
 from edgefuse.fitting.sample import share_fitted_on
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import softmax
-from edgefuse.profiling.result import Profile
 from edgefuse.runtime import Batch, Runtime
 from edgefuse.runtime.batch import Circumstances
 from edgefuse.runtime.collect import Progress
 from edgefuse.runtime.scope import Scopes
 
+Measured = Mapping[str, tuple[float, float | None, float | None]]  # by signal: ms, MB and mJ
 _SAMPLE_VALUES = 4_000_000  # the head-to-head table takes a sample of more rows than this allows
 
 
@@ -45,7 +44,7 @@ def evaluate_runtime(
     source: Any,
     bins: int,
     equal_mass: bool,
-    profile: Profile | None,
+    measured: Measured,
     progress: Progress | None,
 ) -> Evaluation:
     """Score the runtime's artifact. Unlabelled rows feed the history, but are not scored."""
@@ -89,13 +88,12 @@ def evaluate_runtime(
         )
 
     whole = part(None)
-    lift = _lift(trial, runtime, resampler, whole, profile)
+    lift = _lift(trial, runtime, resampler, whole, measured)
     report("scoring", 0.8)
     acted, labels = batch.actions[trial.rows] == "act", batch.label_indexes[trial.rows]
     by_class = class_scores(batch.probabilities[trial.rows], trial.truth, labels, acted, bins)
     result = Evaluation(
-        verdict=[],
-        trustworthy=False,
+        calibrated=artifact.calibrated,
         fitted_on_these_rows=share_fitted_on(artifact.report.fingerprint, trial.outputs, config)
         >= 0.25,
         data=Path(data.source).name,
@@ -117,7 +115,6 @@ def evaluate_runtime(
         sites=_parts(data.site, trial.rows, part),
         tasks=_parts(data.task, trial.rows, part),
     )
-    result.trustworthy, result.verdict = verdict.conclude(result, artifact.calibrated)
     report("scoring", 1.0)
     return result
 
@@ -213,15 +210,14 @@ def _parts(
 
 
 def _lift(
-    trial: _Trial, runtime: Runtime, resampler: Resampler, whole: Part, profile: Profile | None
+    trial: _Trial, runtime: Runtime, resampler: Resampler, whole: Part, measured: Measured
 ) -> dict[str, Lift]:
     config, models = (
         trial.artifact.config,
         {signal.name: signal.model for signal in runtime.signals},
     )
-    measured = {} if profile is None else profile.signals
     costs_ms = [
-        measured[name].latency_ms.p50
+        measured[name][0]
         if name in measured
         else time_ms(model)
         if (model := models.get(name)) and spec.cost.ms is None
@@ -242,7 +238,7 @@ def _lift(
         if like is not None:
             lift.restates, lift.correlation = list(table)[like[0]], like[1]
         if name in measured:
-            lift.memory_mb, lift.energy_mj = measured[name].memory_mb, measured[name].energy_mj
+            lift.memory_mb, lift.energy_mj = measured[name][1:]
     return table
 
 

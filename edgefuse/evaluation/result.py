@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+ENOUGH_ROWS = 100
+_TOLERANCE = 0.015  # of ECE, beyond what chance alone would give
 Interval = tuple[float, float]  # 95%
 
 
@@ -45,6 +44,10 @@ class Scores:
     ece_limit: float
     intervals: dict[str, Interval]
     reliability: list[Bin]
+
+    @property
+    def holds(self) -> bool:
+        return self.ece <= self.ece_limit + _TOLERANCE
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Standing:
 
 @dataclass
 class Actions:
-    """What the baked rule did.
+    """What the rule in force did.
 
     Attributes
     ----------
@@ -131,14 +134,12 @@ class Evaluation:
 
     Attributes
     ----------
-    verdict : sentences, the most pressing first
     uncalibrated : the signals at face value, multiplied together
     rivals : by "recorded" and "dropped", then by rule
     models : the SHA-256 of each
     """
 
-    verdict: list[str]
-    trustworthy: bool
+    calibrated: bool
     fitted_on_these_rows: bool
     data: str
     n_groups: int | None
@@ -155,18 +156,8 @@ class Evaluation:
     sites: dict[str, Part] = field(default_factory=dict)
     tasks: dict[str, Part] = field(default_factory=dict)
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def report(self, path: str | os.PathLike[str]) -> Path:
-        """Write one self-contained HTML page."""
-        from edgefuse.evaluation.report import write_evaluation_report
-
-        return write_evaluation_report(self, path)
-
-    def plot(self, path: str | os.PathLike[str]) -> Path:
-        """Draw the reliability diagrams in a .png, .svg or .pdf file."""
-        from edgefuse.evaluation.figures import reliability_figure
-        from edgefuse.presentation import save_figure
-
-        return save_figure(reliability_figure(self), path)
+    @property
+    def trustworthy(self) -> bool:
+        """Whether these rows show that the confidence can be trusted."""
+        is_fair = not self.fitted_on_these_rows and self.fused.n_rows >= ENOUGH_ROWS
+        return self.calibrated and is_fair and self.fused.holds

@@ -74,12 +74,6 @@ class Monitoring:
     def to_dict(self) -> dict[str, Any]:
         return {"drifting": self.drifting, **dataclasses.asdict(self)}
 
-    def report(self, path: database.LogPath) -> Path:
-        """Write one self-contained HTML page."""
-        from edgefuse.evaluation.report import write_monitor_report
-
-        return write_monitor_report(self, path)
-
 
 @dataclass
 class _Examined:

@@ -127,12 +127,6 @@ class Profile:
         write_by_rename(Path(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
         return Path(path)
 
-    def plot(self, path: str | os.PathLike[str]) -> Path:
-        """Draw latency, memory and energy in a .png, .svg or .pdf file."""
-        from edgefuse.profiling.plot import plot_profiles
-
-        return plot_profiles({self.board.name: self}, path)
-
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Profile:
         """Read a report that `save` or `edgefuse profile` wrote."""

@@ -1,5 +1,7 @@
 """The HTML reports, in a real browser."""
 
+import pickle
+
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -70,3 +72,16 @@ def test_the_diagrams_as_files(hostile, tmp_path):
     assert "&lt;script&gt;" in svg and "<script" not in svg
     with pytest.raises(edgefuse.ConfigError, match="must end in"):
         result.plot(tmp_path / "a.bmp")
+
+
+def test_results_pickle_and_show_themselves(hostile, tmp_path):
+    live(hostile[0], tmp_path / "audit.db", hostile[1])
+    for result in (
+        edgefuse.evaluate(*hostile),
+        edgefuse.monitor(tmp_path / "audit.db"),
+        edgefuse.profile(hostile[0], seconds=0.05),
+    ):
+        assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
+        assert 20 < len(repr(result)) < 400
+        assert result._repr_html_().count("<") == 2  # one frame, with the page inside it as text
+        assert result.plot()._repr_png_().startswith(b"\x89PNG")

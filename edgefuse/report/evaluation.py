@@ -1,11 +1,60 @@
-"""An evaluation as tables of text, which the terminal and the report both show."""
+"""An evaluation as people read it."""
 
 from __future__ import annotations
 
+from dataclasses import asdict
+from typing import Any
+
 from edgefuse.evaluation.result import Evaluation, Interval, Lift, Part, Scores
-from edgefuse.presentation import Table, number, percent
+from edgefuse.report import diagrams
+from edgefuse.report.page import Picture, Report
+from edgefuse.report.tables import Table, number, percent
+from edgefuse.report.verdict import conclude
 
 _MOST_CLASSES = 30
+
+
+class EvaluationReport(Report, Evaluation):
+    """What `edgefuse.evaluate` returns."""
+
+    @property
+    def verdict(self) -> list[str]:
+        """A few plain sentences, the most pressing first."""
+        return conclude(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, "trustworthy": self.trustworthy, **asdict(self)}
+
+    def heading(self) -> tuple[str, bool, list[str]]:
+        return f"Evaluation on {self.data}", self.trustworthy, self.verdict
+
+    def sections(self) -> list[Table | Picture]:
+        stages = (("before", self.uncalibrated), ("after", self.fused))
+        sources = [
+            ["Data", f"{self.data}, {self.fused.n_rows:,} rows"],
+            ["Artifact", f"{self.artifact_id}, fitted on {self.fitted_on}"],
+            *([name, f"SHA-256 {digest}"] for name, digest in self.models.items()),
+        ]
+        return [
+            Picture(
+                "Does 90% mean 90%?",
+                self._figure,
+                "Bars are 95% intervals. Points on the dashed line are calibrated.",
+                [diagrams.text_diagram(f"Reliability {n} calibration", s) for n, s in stages if s],
+            ),
+            score_table(self),
+            lift_table(self),
+            rival_table(self),
+            Picture("Error against share acted on", lambda: diagrams.threshold_figure(self)),
+            action_table(self),
+            class_table(self),
+            *part_table("site", self.sites),
+            *part_table("task", self.tasks),
+            Table("Where this came from", ["", ""], sources, n_names=2),
+        ]
+
+    def _figure(self) -> Any:
+        return diagrams.reliability_figure(self)
 
 
 def score_table(result: Evaluation) -> Table:
@@ -22,19 +71,9 @@ def score_table(result: Evaluation) -> Table:
     return Table("Scores", ["Signal", "", *_HEADINGS], rows, note, n_names=2)
 
 
-def part_tables(result: Evaluation) -> list[Table]:
-    def table(kind: str, parts: dict[str, Part]) -> Table:
-        return Table(
-            f"By {kind}",
-            [kind.title(), *_HEADINGS],
-            [[n, *_scores(p.fused)] for n, p in parts.items()],
-        )
-
-    return [
-        table(kind, parts)
-        for kind, parts in (("site", result.sites), ("task", result.tasks))
-        if parts
-    ]
+def part_table(kind: str, parts: dict[str, Part]) -> list[Table]:
+    rows = [[name, *_scores(part.fused)] for name, part in parts.items()]
+    return [Table(f"By {kind}", [kind.title(), *_HEADINGS], rows)] if rows else []
 
 
 def class_table(result: Evaluation) -> Table:
@@ -77,40 +116,21 @@ def lift_table(result: Evaluation) -> Table:
         ]
         for name, lift in result.lift.items()
     ]
-    notes = [
-        f"{n}: {lift.reason}." for n, lift in result.lift.items() if lift.reason.startswith("once")
-    ]
-    note = " ".join(
-        [
-            "The changes, in points and nats, are the system's without the signal, with paired 95% "
-            "intervals.",
-            *notes,
-        ]
-    )
+    note = "What changes without the signal, with paired 95% intervals."
+    note += "".join(f" {n}: {x.reason}." for n, x in result.lift.items() if x.reason[:4] == "once")
     return Table(
         "Lift",
-        ["Signal", "Alone", "Accuracy", "Log loss", "Restates", "Cost", "Verdict"],
+        ["Signal", "Alone", "Accuracy", "Log loss", "Errs like", "Cost", "Verdict"],
         rows,
         note,
     )
 
 
 def rival_table(result: Evaluation) -> Table:
-    rows = [
-        [
-            name,
-            *(
-                cell
-                for table in result.rivals.values()
-                for cell in (
-                    percent(table[name].accuracy),
-                    number(table[name].log_loss),
-                    number(table[name].ece),
-                )
-            ),
-        ]
-        for name in result.rivals["recorded"]
-    ]
+    rows = [[name] for name in result.rivals["recorded"]]
+    for table in result.rivals.values():
+        for row, one in zip(rows, table.values(), strict=True):
+            row += [percent(one.accuracy), number(one.log_loss), number(one.ece)]
     headings = ["Rule", "Accuracy", "Log loss", "ECE", "Dropped: accuracy", "Log loss", "ECE"]
     note = (
         "Every rule gets the same calibrated signals. "
@@ -122,7 +142,7 @@ def rival_table(result: Evaluation) -> Table:
 def action_table(result: Evaluation) -> Table:
     actions = result.actions
     shares = ", ".join(f"{action} {share:.1%}" for action, share in actions.shares.items() if share)
-    note = f"The baked rule: {actions.rule} Here: {shares}."
+    note = f"The rule in force: {actions.rule} Here: {shares}."
     if actions.error is not None and actions.interval is not None:
         low, high = actions.interval
         note += f" Wrong among acted: {actions.error:.1%} ({low:.1%} to {high:.1%})."

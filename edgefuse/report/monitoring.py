@@ -1,11 +1,38 @@
-"""The monitor's result as sentences and tables, which the terminal and the report both show."""
+"""The monitor's result as people read it."""
 
 from __future__ import annotations
 
 from datetime import datetime, timezone
+from functools import partial
+from typing import Any
 
+import numpy as np
+
+from edgefuse.evaluation.result import Bin
+from edgefuse.evaluation.scores import wilson
 from edgefuse.field.monitor import NO_NAME, Band, Health, Monitoring
-from edgefuse.presentation import Table, number, percent
+from edgefuse.report.diagrams import diagonal, points
+from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
+from edgefuse.report.page import Picture, Report
+from edgefuse.report.tables import Table, number, percent
+
+
+class MonitoringReport(Report, Monitoring):
+    """What `edgefuse.monitor` returns."""
+
+    def heading(self) -> tuple[str, bool, list[str]]:
+        return "Calibration in the field", not self.drifting, findings(self)
+
+    def sections(self) -> list[Table | Picture]:
+        sections: list[Table | Picture] = [overview(self)]
+        for name, site in self.sites.items():
+            if site.bands:
+                sections.append(Picture(f"Site {name}", partial(sites_figure, {name: site})))
+                sections += details(name, site)
+        return sections
+
+    def _figure(self) -> Any:
+        return sites_figure(self.sites)
 
 
 def findings(result: Monitoring) -> list[str]:
@@ -67,6 +94,27 @@ def details(site: str, health: Health) -> list[Table]:
             ]
             tables.append(Table(f"{name}: over time", ["From (UTC)", *_HEADINGS], periods))
     return tables
+
+
+def sites_figure(sites: dict[str, Health]) -> Any:
+    """A row for each site: claimed against observed by band, and over time."""
+    figure = new_figure(8, 3.2 * max(len(sites), 1))
+    for row, (name, site) in enumerate(sites.items()):
+        by_band, by_time = (figure.add_subplot(len(sites), 2, 2 * row + i) for i in (1, 2))
+        bins = [
+            Bin(b.low, b.high, b.n_labels, b.claimed, b.observed, wilson(b.observed, b.n_labels))
+            for b in site.bands
+        ]
+        diagonal(by_band)
+        points(by_band, bins, ORANGE if site.drifting else BLUE, None)
+        by_band.set_xlabel("Claimed (%)")
+        by_band.set_title(name[:40], parse_math=False, fontsize=11)
+        x = np.arange(1, len(site.periods) + 1)
+        by_time.plot(x, [100 * p.claimed for p in site.periods], "o--", c=GREY, label="claimed")
+        by_time.plot(x, [100 * p.observed for p in site.periods], "o-", c=BLUE, label="observed")
+        by_time.set(xlabel="Period", ylabel="Right (%)", xticks=x)
+        by_time.legend(frameon=False)
+    return figure
 
 
 _HEADINGS = ["Labels", "Claimed", "Observed", "Gap"]

@@ -1,26 +1,24 @@
-"""The diagrams of an evaluation and of the drift monitor."""
+"""Reliability diagrams, and the curve of error against the share acted on."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from edgefuse.evaluation.result import Bin, Evaluation, Scores
-from edgefuse.evaluation.scores import wilson
-from edgefuse.presentation import BLUE, GREY, ORANGE, new_figure, titled
+from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
+from edgefuse.report.tables import Table, percent
 
-if TYPE_CHECKING:
-    from edgefuse.field.monitor import Health
-
+_BAR_WIDTH = 30
 _MOST_SIGNALS = 15
 
 
-def reliability_figure(result: Evaluation, signals: bool = True) -> Any:
+def reliability_figure(result: Evaluation) -> Any:
     """Claimed against observed, before and after: the fusion, then each signal."""
     panels = [("Fused", result.uncalibrated, result.fused)]
-    if signals and len(result.signals) > 1:
+    if len(result.signals) > 1:
         panels += [
             (name, s.raw, s.calibrated) for name, s in result.signals.items() if s.calibrated
         ][:_MOST_SIGNALS]
@@ -52,7 +50,7 @@ def threshold_figure(result: Evaluation) -> Any:
             100 * actions.error,
             "o",
             color=ORANGE,
-            label="the baked rule",
+            label="the rule in force",
             clip_on=False,
         )
     axes.set(
@@ -62,52 +60,53 @@ def threshold_figure(result: Evaluation) -> Any:
     return figure
 
 
-def health_figure(health: Health) -> Any:
-    """One site: claimed against observed by band, and over time."""
-    figure = new_figure(8, 3.2)
-    by_band, by_time = figure.subplots(1, 2)
-    bins = [
-        Bin(b.low, b.high, b.n_labels, b.claimed, b.observed, wilson(b.observed, b.n_labels))
-        for b in health.bands
-    ]
-    _diagonal(by_band)
-    _points(by_band, bins, ORANGE if health.drifting else BLUE, None)
-    by_band.set_xlabel("Claimed (%)")
-    periods = np.arange(1, len(health.periods) + 1)
-    by_time.plot(
-        periods, [100 * p.claimed for p in health.periods], "o--", color=GREY, label="claimed"
+def text_diagram(title: str, scores: Scores) -> Table:
+    """Return a reliability diagram in text."""
+    rows = []
+    for b in scores.reliability:
+        low, high, observed, claimed = (
+            round(x * _BAR_WIDTH) for x in (*b.interval, b.observed, b.claimed)
+        )
+        bar = ["-" if low <= i <= high else " " for i in range(_BAR_WIDTH + 1)]
+        bar[claimed], bar[observed] = "|", "+" if observed == claimed else "o"
+        rows.append(
+            [
+                f"{b.low:.0%}-{b.high:.0%}",
+                f"{b.n_rows:,}",
+                percent(b.claimed),
+                percent(b.observed),
+                f"[{''.join(bar)}]",
+            ]
+        )
+    note = "| claimed, o observed, + both, --- the 95% interval of observed."
+    return Table(
+        title, ["Band", "Rows", "Claimed", "Observed", f"0%{'100%':>{_BAR_WIDTH + 1}}"], rows, note
     )
-    by_time.plot(
-        periods, [100 * p.observed for p in health.periods], "o-", color=BLUE, label="observed"
-    )
-    by_time.set(xlabel="Period", ylabel="Right (%)", xticks=periods)
-    by_time.legend(frameon=False)
-    return figure
 
 
 def _panel(curve: Any, counts: Any, name: str, before: Scores | None, after: Scores) -> None:
-    _diagonal(curve)
+    diagonal(curve)
     for stage, scores, colour, side in (("before", before, ORANGE, -1), ("after", after, BLUE, 1)):
         if scores is not None:
             bins = scores.reliability
-            _points(curve, bins, colour, f"{stage}: ECE {scores.ece:.3f}")
+            points(curve, bins, colour, f"{stage}: ECE {scores.ece:.3f}")
             middles, widths = (
                 [50 * (b.low + b.high) for b in bins],
                 [40 * side * (b.high - b.low) for b in bins],
             )
             counts.bar(middles, [b.n_rows for b in bins], widths, align="edge", color=colour)
-    titled(curve, name)
+    curve.set_title(name[:40], parse_math=False, fontsize=11)
     curve.legend(frameon=False, loc="upper left")
     curve.tick_params(labelbottom=False)
     counts.set(xlim=curve.get_xlim(), xlabel="Claimed (%)", ylabel="Rows")
 
 
-def _diagonal(axes: Any) -> None:
+def diagonal(axes: Any) -> None:
     axes.plot([0, 100], [0, 100], "--", color=GREY, linewidth=1)
     axes.set(xlim=(0, 102), ylim=(0, 102), ylabel="Observed (%)")
 
 
-def _points(axes: Any, bins: Sequence[Bin], colour: str, label: str | None) -> None:
+def points(axes: Any, bins: Sequence[Bin], colour: str, label: str | None) -> None:
     claimed, observed, low, high = (
         100 * np.array([(b.claimed, b.observed, *b.interval) for b in bins]).reshape(-1, 4).T
     )

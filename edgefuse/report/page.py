@@ -1,0 +1,84 @@
+"""What every result can do: be a page, a figure, a line of text and a view in a notebook."""
+
+from __future__ import annotations
+
+import base64
+import html
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgefuse.artifact.container import write_by_rename
+from edgefuse.errors import ConfigError, EdgefuseError, import_extra
+from edgefuse.report.figures import figure_bytes
+from edgefuse.report.tables import Table
+from edgefuse.version import __version__
+
+
+@dataclass
+class Picture:
+    """A figure, drawn only if it is shown. A terminal shows the tables `in_text` in its place."""
+
+    title: str
+    draw: Callable[[], Any]
+    note: str = ""
+    in_text: Sequence[Table] = ()
+
+    def svg(self) -> str:
+        # As an image, an SVG can run nothing, whatever names it holds.
+        return base64.b64encode(figure_bytes(self.draw(), "svg")).decode()
+
+
+class Report(ABC):
+    """Mixed into a result's dataclass, ahead of it, to show its numbers."""
+
+    @abstractmethod
+    def heading(self) -> tuple[str, bool | None, list[str]]:
+        """Return a title, whether all is well, and the findings, the most pressing first."""
+
+    @abstractmethod
+    def sections(self) -> Sequence[Table | Picture]: ...
+
+    @abstractmethod
+    def _figure(self) -> Any: ...
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one HTML page, with no script and nothing to fetch."""
+        write_by_rename(Path(path), self._page().encode("utf-8", "replace"))
+        return Path(path)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the main figure in a .png, .svg or .pdf file; with no path, return the figure."""
+        if path is None:
+            return self._figure()
+        form = Path(path).suffix.lower().lstrip(".")
+        if form not in ("png", "svg", "pdf"):
+            raise ConfigError(f"{path}: a plot's name must end in .png, .svg or .pdf.")
+        write_by_rename(Path(path), figure_bytes(self._figure(), form))
+        return Path(path)
+
+    def _page(self) -> str:
+        title, is_good, findings = self.heading()
+        template = Path(__file__).with_name("page.html").read_text("utf-8")
+        page = import_extra("jinja2", "report").Template(template, autoescape=True)
+        return page.render(
+            title=title,
+            is_good=is_good,
+            findings=findings,
+            sections=self.sections(),
+            version=__version__,
+        )
+
+    def __repr__(self) -> str:
+        title, _, findings = self.heading()
+        return f"<{title}. {findings[0]}>"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            page = html.escape(self._page())
+        except EdgefuseError:  # without the extra, a notebook shows the repr
+            return None
+        return f'<iframe sandbox srcdoc="{page}" width="100%" height="640"></iframe>'
