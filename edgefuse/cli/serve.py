@@ -35,17 +35,14 @@ def command(artifact: str, every: float | None, **given: Any) -> None:
     Set EDGEFUSE_MQTT_USERNAME and EDGEFUSE_MQTT_PASSWORD if the broker needs them. SIGHUP loads
     ARTIFACT again, and SIGTERM stops.
     """
-    from edgefuse.field.broker import Broker
-    from edgefuse.field.service import Service
+    from edgefuse.field.service.broker import Broker
+    from edgefuse.field.service.server import Service
 
     broker = Broker(**{key: given.pop(key) for key in Broker.__dataclass_fields__})
     arguments = options.with_log(given)
     service = Service(lambda: edgefuse.load(artifact, **arguments), broker, given["log"], every)
-    for name, action in (
-        ("SIGTERM", service.stop),
-        ("SIGINT", service.stop),
-        ("SIGHUP", service.reload),
-    ):
+    actions = {"SIGTERM": service.stop, "SIGINT": service.stop, "SIGHUP": service.reload}
+    for name, action in actions.items():
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_, action=action: action())
     service.run()

@@ -194,7 +194,7 @@ def test_tls_and_a_password_from_the_environment(fitted, tmp_path, monkeypatch):
 
 
 def test_a_password_never_leaves_the_board_unencrypted(monkeypatch):
-    from edgefuse.field.broker import Broker
+    from edgefuse.field.service.broker import Broker
 
     monkeypatch.setenv("EDGEFUSE_MQTT_USERNAME", "board")
     monkeypatch.setenv("EDGEFUSE_MQTT_PASSWORD", "secret")

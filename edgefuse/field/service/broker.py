@@ -44,10 +44,8 @@ class Broker:
         def connected(client: Any, _: Any, flags: Any, reason: Any, properties: Any) -> None:
             nonlocal is_failing
             if reason.is_failure:
-                on_refusal(
-                    f"{self.host}:{port} refused the connection: {reason}. Check {USERNAME} and "
-                    f"{PASSWORD}."
-                )
+                hint = f"Check {USERNAME} and {PASSWORD}."
+                on_refusal(f"{self.host}:{port} refused the connection: {reason}. {hint}")
                 return
             is_failing = False
             _logger.info("Connected to %s:%d.", self.host, port)
@@ -61,16 +59,12 @@ class Broker:
                 _logger.warning("Cannot reach %s:%d%s. Retrying.", self.host, port, hint)
             is_failing = True
 
-        def lost(_: Any, __: Any, flags: Any, reason: Any, properties: Any) -> None:
-            if reason.is_failure:
-                failed()
-
         def received(_: Any, __: Any, message: Any) -> None:
             if not message.retain:  # it could be days old
                 on_message(message.topic[len(self.prefix) + 1 :], message.payload)
 
         client.on_connect, client.on_connect_fail, client.on_message = connected, failed, received
-        client.on_disconnect = lost
+        client.on_disconnect = lambda _, __, ___, why, ____: failed() if why.is_failure else None
         client.on_subscribe = lambda *_: client.publish(
             f"{self.prefix}/status", "online", 1, retain=True
         )

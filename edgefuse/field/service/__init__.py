@@ -1,0 +1,1 @@
+"""`edgefuse serve`: readings and feedback from MQTT in, decisions out."""
