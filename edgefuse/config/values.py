@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "unavailable"})
+# Where a number or a truth value is due. As a category, these two may be real values.
+NO_READING_WORDS = MISSING_WORDS | {"unknown", "none"}
 TRUTH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on", "t", "y"), True),
     **dict.fromkeys(("0", "false", "no", "off", "f", "n"), False),
@@ -17,7 +19,7 @@ TRUTH_WORDS = {
 def truth(value: Any) -> float | None:
     """Return a check as 1, 0, or NaN where it is absent; None if it is none of those."""
     key = category_key(value)
-    if not key:
+    if key in NO_READING_WORDS:
         return math.nan
     return float(TRUTH_WORDS[key]) if key in TRUTH_WORDS else None
 
@@ -39,12 +41,12 @@ def category_key(value: Any) -> str:
     if text.isascii() and text.isdigit():
         return text.lstrip("0") or "0"  # exact however long it is, as a badge number needs
     try:
-        number = float(text)
+        number = float(pointed := text.replace(",", "."))
     except ValueError:
         return text
     if math.isnan(number):
         return ""
-    return str(int(number)) if number.is_integer() and abs(number) < 1e15 else text
+    return str(int(number)) if number.is_integer() and abs(number) < 1e15 else pointed
 
 
 def category_keys(values: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgefuse.data.dataset import CellError, Column, Table, shown
+from edgefuse.data.dataset import CellError, Column, Conventions, Table, shown
 from edgefuse.errors import DataError
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def _read_member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) ->
 
 
 def _table(source: str, names: list[str], given: Mapping[str, Any], folder: Path) -> Table:
-    table = Table(source, names, {}, 0, folder)
+    table = Table(source, names, {}, 0, Conventions(folder))
     for name, values in given.items():
         with table.blame(name):
             column = _column(values)

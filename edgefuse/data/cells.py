@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from edgefuse.data.dataset import CellError, Column, NumberFormat, shown
+from edgefuse.config import values
+from edgefuse.data.dataset import CellError, Column, Conventions, shown
 
 T = TypeVar("T")
 
 # Arrays of text give every row the width of the longest, so one long cell would fill the memory.
 MAX_NAME_CHARS = 256
 
-MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
-TRUTH_WORDS = {
-    **dict.fromkeys(("true", "yes", "on", "t", "y"), True),
-    **dict.fromkeys(("false", "no", "off", "f", "n"), False),
-}
-
+_GAPS = dict.fromkeys((None, "", "NA"), math.nan)  # the usual ones
 # 1,234 and 1.234 are about one or about a thousand, depending on the country.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' \xa0\u202f\u2019])\d{3}(?:\1\d{3})*(?!\1)([.,]\d*)?")
@@ -34,30 +32,50 @@ _DECIMAL_COMMA = re.compile(
 
 def each(column: Column, read: Callable[[Any], T]) -> list[T]:
     """Read every cell, and give a failure its row."""
-    values: list[T] = []
+    done: list[T] = []
     try:
         for cell in column:
-            values.append(read(cell))
+            done.append(read(cell))
     except CellError as error:
-        error.row = len(values)
+        error.row = len(done)
         raise
-    return values
+    return done
+
+
+def factorise(column: Column) -> tuple[list[Any], list[int], np.ndarray]:
+    """Return a column's distinct cells, the first row of each, and each row's index into them."""
+    cells = single_values(column)
+    cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
+    # True and 1.0 would share a key with 1, NaN equals nothing, and a list has no hash.
+    keys = cells if set(map(type, cells)) <= {str, int, type(None)} else each(cells, name)
+    code_of = {key: code for code, key in enumerate(dict.fromkeys(keys))}
+    codes = np.fromiter(map(code_of.__getitem__, keys), np.intp, len(keys))
+    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1)).tolist()
+    return [cells[row] for row in first_rows], first_rows, codes
 
 
 def distinct(column: Column, read: Callable[[Any], Any], dtype: Any) -> np.ndarray:
     """Read a column of single values that repeat, each only once; shape (rows,)."""
-    cells = single_values(column)
-    cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
-    kinds = set(map(type, cells))
-    if not kinds <= {str, int, type(None)}:  # True and 1.0 would share a key with 1
-        return np.array(each(cells, read), dtype)
-    codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
+    cells, first_rows, codes = factorise(column)
     try:
-        values = each(list(codes), read)
+        return np.array(each(cells, read), dtype)[codes]
     except CellError as error:
-        error.row = cells.index(list(codes)[error.row or 0])
+        error.row = first_rows[error.row or 0]
         raise
-    return np.array(values, dtype)[np.fromiter(map(codes.__getitem__, cells), np.intp, len(cells))]
+
+
+def plain_numbers(cells: Column, conventions: Conventions) -> np.ndarray | None:
+    """Read cells as `number` does but in one go, or return None if they need a closer look."""
+    if isinstance(cells, np.ndarray):
+        return cells if cells.dtype.kind in "biuf" else None
+    n_cells = len(cells)
+    with suppress(struct.error, OverflowError):  # unlike numpy, it refuses text and nested lists
+        return np.frombuffer(bytearray(struct.pack(f"{n_cells}d", *cells)))
+    with suppress(ValueError, TypeError, OverflowError):
+        if conventions.decimal_comma:  # where a point is a thousands separator, which must fail
+            cells = "\0".join(cells).replace(".", "?").replace(",", ".").split("\0")
+        return np.array(list(map(_GAPS.get, cells, cells)), float).reshape(n_cells)
+    return None
 
 
 def single_values(column: Column) -> Column:
@@ -80,10 +98,10 @@ def shows_decimal_comma(cells: list[str]) -> bool:
     return "," in text and _DECIMAL_COMMA.search(text) is not None
 
 
-def parse_number(text: str, habits: NumberFormat) -> float | None:
+def parse_number(text: str, conventions: Conventions) -> float | None:
     """Return the number that text spells, NaN if it marks a gap, or None if it is neither."""
     text = text.strip().replace("\u2212", "-")
-    if ("." if habits.decimal_comma else ",") in text and _EITHER.fullmatch(text):
+    if ("." if conventions.decimal_comma else ",") in text and _EITHER.fullmatch(text):
         raise CellError(
             f"{shown(text)} could hold a decimal mark or a thousands separator. "
             "Save the file with decimal points and no thousands separators."
@@ -93,13 +111,13 @@ def parse_number(text: str, habits: NumberFormat) -> float | None:
     except ValueError:
         if grouped := _GROUPED.fullmatch(text):
             return float(text.replace(grouped[1], "").replace(",", "."))
-    return math.nan if text.lower() in MISSING_WORDS or text == "None" else None
+    return math.nan if text.lower() in values.NO_READING_WORDS else None
 
 
-def number(cell: Any, habits: NumberFormat) -> float:
+def number(cell: Any, conventions: Conventions) -> float:
     """Read a cell that must be one number, or empty for NaN."""
     try:
-        value = parse_number(cell, habits) if isinstance(cell, str) else cell
+        value = parse_number(cell, conventions) if isinstance(cell, str) else cell
         if cell is None or isinstance(value, int | float | np.integer | np.floating | np.bool_):
             return math.nan if value is None else float(value)
     except OverflowError:
@@ -109,13 +127,9 @@ def number(cell: Any, habits: NumberFormat) -> float:
 
 def truth(cell: Any) -> float:
     """Read a check as 1, 0, or NaN where it is empty."""
-    word = name(cell).strip().lower()
-    if word in MISSING_WORDS:
-        return math.nan
-    value = TRUTH_WORDS.get(word, parse_number(word, NumberFormat()))
-    if value not in (0, 1):
+    if (value := values.truth(name(cell))) is None:
         raise CellError(f"{shown(cell)} is not true or false. Use true/false, yes/no or 1/0.")
-    return float(value)
+    return value
 
 
 def name(cell: Any) -> str:
@@ -135,9 +149,9 @@ def name(cell: Any) -> str:
         raise CellError(f"{shown(cell)} is not UTF-8 text.") from None
     if len(text) > MAX_NAME_CHARS:
         raise CellError(f"{shown(text)} is longer than the limit of {MAX_NAME_CHARS} characters.")
-    return "" if text in ("null", "NULL", "nan", "NaN") else text
+    return "" if text in ("null", "NULL", "nan", "NaN") else text.strip()
 
 
 def row_name(cell: Any) -> str:
     """Read a row's group, site or task."""
-    return unicodedata.normalize("NFC", name(cell)).strip()
+    return unicodedata.normalize("NFC", name(cell))

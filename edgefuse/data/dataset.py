@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,10 @@ class Dataset:
 
 
 @dataclass
-class NumberFormat:
-    """How one file spells numbers and dates, as far as its rows have shown."""
+class Conventions:
+    """How one source writes its values, as far as its rows have shown."""
 
+    folder: Path | None = None  # where files named in cells are; None forbids them
     decimal_comma: bool = False
     day_first: bool | None = None
 
@@ -95,10 +96,8 @@ class Table:
     names: list[str]  # every column's, including those left unread
     columns: dict[str, Column]
     n_rows: int
-    folder: Path | None = None  # where files named in cells are; None forbids them
+    conventions: Conventions
     lines: np.ndarray | None = None  # each row's line, in a text file
-    habits: NumberFormat = field(default_factory=NumberFormat)
-    spans_lines: bool = False  # whether a quoted cell holds a line break
 
     @contextmanager
     def blame(self, column: str) -> Iterator[None]:

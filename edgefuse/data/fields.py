@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from edgefuse.config.spec import ROW_COLUMNS, Config
@@ -30,31 +31,31 @@ class Field:
     def is_numeric(self) -> bool:
         return self.role in ("input", "output")
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """How many numbers a row may hold; empty if only a model or a gallery knows."""
         n_classes = len(self.classes)
         return () if not n_classes else (2, 1) if n_classes == 2 else (n_classes,)
 
 
-def fold(name: str) -> str:
+def normalise(name: str) -> str:
     """Drop the differences that people ignore in a heading: case, and spaces for underscores."""
     return _GAPS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 class Names:
-    """Finds a name as it is spelt, or else as it folds, unless two names fold alike."""
+    """Finds a name as it is spelt, or else once normalised, unless that makes two names alike."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._exact = dict.fromkeys(names)
-        self._folded: dict[str, str | None] = {}
+    def __init__(self, names: Iterable[str], key: Callable[[str], str] = normalise) -> None:
+        self._exact, self._key = dict.fromkeys(names), key
+        self._by_key: dict[str, str | None] = {}
         for name in self._exact:
-            self._folded[fold(name)] = None if fold(name) in self._folded else name
+            self._by_key[key(name)] = None if key(name) in self._by_key else name
 
     def find(self, text: str) -> str | None:
         if text in self._exact:
             return text
-        return text.strip() if text.strip() in self._exact else self._folded.get(fold(text))
+        return text.strip() if text.strip() in self._exact else self._by_key.get(self._key(text))
 
 
 class Fields:
@@ -72,9 +73,9 @@ class Fields:
         fields = []
         # Later fields win: a signal with no model says more about a reading that it shares.
         for name, signal in sorted(config.signals.items(), key=lambda item: not item[1].model):
-            role: Role = "category" if signal.kind == "category" else "output"
-            per_class = signal.kind in ("logits", "probabilities", "scores") and not signal.model
-            classes = tuple(signal.classes or config.classes) if per_class else ()
+            role: Role = "category" if signal.traits.is_category else "output"
+            per_class = signal.traits.per_class and not signal.model
+            classes = tuple(config.classes_of(name)) if per_class else ()
             fields += [
                 Field(reading, "input" if signal.model else role, classes, signal.missing_value)
                 for reading in config.readings_of(name)
@@ -103,9 +104,10 @@ class Fields:
                 found.setdefault(match[0].name, []).append((column, match[1]))
         return found
 
-    def unknown(self, key: str) -> CellError:
-        """Return the error for a message's key that is no field."""
-        return CellError(f"unknown key {shown(key)}. {choices(key, self.by_name)}")
+    def check_key(self, key: str) -> None:
+        """Refuse a message's key that is no field: a misspelt reading would pass for absent."""
+        if not self.find(key) and normalise(key) != "id":
+            raise CellError(f"unknown key {shown(key)}. {choices(key, self.by_name)}")
 
     def check_names(self, source: str, columns: Sequence[str]) -> None:
         """Refuse columns that hold no reading, or that misspell one which would count as absent."""
@@ -122,18 +124,15 @@ class Fields:
                         f"Rename it to that, or to something less alike if it is not {name!r}."
                     )
         if not any(name in found for name in self.needed):
-            raise self.nothing_found(source, columns)
-
-    def nothing_found(self, source: str, columns: Sequence[str]) -> DataError:
-        return DataError(
-            f"{source} has none of the expected columns: {listed(self.needed, 64)}. "
-            f"Found: {listed(columns)}. Name the columns as expected."
-        )
+            raise DataError(
+                f"{source} has none of the expected columns: {listed(self.needed, 64)}. "
+                f"Found: {listed(columns)}. Name the columns as expected."
+            )
 
 
 def _resembles(column: str, field: Field) -> bool:
     """Say whether a column looks meant for a field: `radr`, `radar_0`, `Radar (dB)`."""
-    text, name = fold(column[:200]), fold(field.name)
+    text, name = normalise(column[:200]), normalise(field.name)
     if re.sub(r"[\W_]", "", text) == re.sub(r"[\W_]", "", name):
         return True
     if field.role == "quality":  # they differ from each other by too little to go by likeness

@@ -11,8 +11,8 @@ from typing import Any
 from edgefuse.config.spec import Config
 from edgefuse.data import cells
 from edgefuse.data.arrays import table_of_mapping, table_of_npz
-from edgefuse.data.dataset import Dataset, Table, listed, shown
-from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, no_header
+from edgefuse.data.dataset import Conventions, Dataset, Table, listed, shown
+from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, refuse_headless
 from edgefuse.data.fields import Field, Fields
 from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
 from edgefuse.data.tables import join, tidy, to_dataset
@@ -67,7 +67,7 @@ def read_records(
     for name in fields.by_name:
         with table.blame(name):
             column = table.columns.get(name, [None] * table.n_rows)
-            columns.append(cells.each(column, lambda cell: cells.name(cell).strip()))
+            columns.append(cells.each(column, cells.name))
     numbers = range(1, table.n_rows + 1) if table.lines is None else table.lines.tolist()
     records = (dict(zip(fields.by_name, row, strict=True)) for row in zip(*columns, strict=True))
     return list(zip(numbers, records, strict=True))
@@ -136,12 +136,11 @@ def _text_tables(stream: Any, source: str, fields: Fields, folder: Path | None) 
     first = next((line for line in head.lines if line.strip()), None)
     if first is None:
         raise DataError(f"{source} is empty.")
-    parser: JsonLines | Delimited
+    parser: JsonLines | Delimited = JsonLines(source, fields, Conventions(folder))
     if header := find_header(head.lines, fields):
-        parser, head = Delimited(source, header, fields, folder), head.cut(header.index + 1)
-    elif first.lstrip().startswith(b"[") or any(map(is_json, head.lines[:HEADER_LINES])):
-        parser = JsonLines(source, fields, folder)
-    else:
-        raise no_header(source, head, fields)
+        parser = Delimited(source, header, fields, parser.conventions)
+        head = head.cut(header.index + 1)
+    elif not first.lstrip().startswith(b"[") and not any(map(is_json, head.lines[:HEADER_LINES])):
+        refuse_headless(source, head, fields)
     for chunk in chain([head], chunks):
         yield parser.table(chunk, chunks)

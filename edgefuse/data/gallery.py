@@ -12,7 +12,7 @@ import numpy as np
 from edgefuse.config.spec import ROW_COLUMNS, Config
 from edgefuse.data.arrays import read_npz
 from edgefuse.data.dataset import CellError, Table, listed, shown
-from edgefuse.data.fields import Field, Fields, Names, fold
+from edgefuse.data.fields import Field, Fields, Names, normalise
 from edgefuse.data.files import raw_tables
 from edgefuse.data.labels import read_labels
 from edgefuse.data.tables import join, tidy
@@ -48,7 +48,7 @@ def _name_of_examples(table: Table, preferred: tuple[str, ...]) -> str:
         for name in table.names
         for stem, _, part in [name.rpartition(".")]
     )
-    others = [name for name in found if fold(name) not in (*ROW_COLUMNS, "id", "")]
+    others = [name for name in found if normalise(name) not in (*ROW_COLUMNS, "id", "")]
     for name in preferred:
         if match := Names(others).find(name):
             return match
@@ -88,8 +88,7 @@ def _examples(tables: list[Table], example: Field, config: Config) -> tuple[np.n
         raise DataError(f"{table.source} must hold at least one example, and a 'label' for each.")
     examples = np.asarray(table.columns[example.name])
     with table.blame("label"):
-        from_text = table.lines is not None
-        labels = read_labels(table.columns["label"], config.classes, from_text=from_text)
+        labels = read_labels(table.columns["label"], config.classes, table.lines is not None)
         _refuse(labels < 0, "an example needs a label.")
     with table.blame(example.name):
         if examples.dtype == object:

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import codecs
 import json
-import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgefuse.data.dataset import CellError, Column, NumberFormat, Table, shown
+from edgefuse.data.dataset import CellError, Column, Conventions, Table, shown
 from edgefuse.data.fields import Fields
 from edgefuse.errors import DataError
 from edgefuse.limits import MAX_LINE_BYTES, MAX_NESTING
 
-CHUNK_BYTES = 1 << 18  # larger chunks keep parsed rows alive long enough to slow the collector
+CHUNK_BYTES = 1 << 17  # larger chunks keep parsed rows alive long enough to slow the collector
 
-_MANY_LINES = 32
-_SPACES = bytes(32 if byte in b"[]{}" or byte >= 128 else byte for byte in range(256))
+_ADVICE = 'Write one whole object a line, as in {"name": [0.1, 0.9]}.'
 _decode_json = json.JSONDecoder().raw_decode
 
 
@@ -66,7 +64,7 @@ def read_chunks(stream: Any) -> Iterator[Chunk]:
 def _chunk(first: int, lines: list[bytes]) -> Chunk:
     if first == 1 and len(lines[0]) <= MAX_LINE_BYTES:
         lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
-    return Chunk(first, list(lines))
+    return Chunk(first, lines)
 
 
 def decode(line: bytes | str) -> str:
@@ -94,58 +92,28 @@ def is_json(line: bytes) -> bool:
     return line.lstrip().startswith(b"{")
 
 
-def parse_object(line: bytes | str) -> dict[str, Any]:
-    """Return the one JSON object that a line holds."""
+def parse_json(line: bytes | str) -> Any:
+    """Return the one JSON value that a line holds."""
     text = decode(line).strip("\ufeff\x1e \t\r\n")
-    if len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING:
+    if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(text)
     try:
         value, end = _decode_json(text)
+        if end == len(text):
+            return value
+        problem = f"more follows character {end}"
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError:
         problem = "a number is too long"
-    else:
-        if type(value) is dict and end == len(text):
-            return value
-        problem = "it is not an object" if end == len(text) else f"more follows character {end}"
-    raise CellError(
-        f"cannot read {shown(text)} as JSON ({problem}). "
-        'Write one whole object a line, as in {"name": [0.1, 0.9]}.'
-    )
+    raise CellError(f"cannot read {shown(text)} as JSON ({problem}). {_ADVICE}")
 
 
-def _uniform_columns(lines: list[bytes]) -> dict[str, np.ndarray] | None:
-    """Read lines that differ only in their numbers as one table, in half the time; else None."""
-    try:
-        first = parse_object(lines[0])
-    except CellError:
-        return None
-    shapes = {
-        key: np.shape(x)
-        for key, x in first.items()
-        if type(x) is float or (type(x) is list and set(map(type, x)) == {float})
-    }
-    if not 0 < len(shapes) == len(first) < 100 or max(map(len, lines)) > MAX_LINE_BYTES:
-        return None
-    text = b"\n".join(lines)
-    if not text.isascii():
-        return None
-    for i, key in enumerate(first):  # a key may hold digits, so each becomes one byte of its own
-        text = text.replace(json.dumps(key).encode() + b":", bytes([128 + i]))
-    skeletons = text.translate(None, b"0123456789.-+eE").split(b"\n")
-    if skeletons.count(skeletons[0]) < len(lines) or b'"' in skeletons[0]:
-        return None
-    try:
-        numbers = text.translate(_SPACES).decode().split("\n")
-        table = np.loadtxt(numbers, delimiter=",", comments=None, ndmin=2)
-    except ValueError:
-        return None
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    if table.shape != (len(lines), ends[-1]):
-        return None
-    parts = zip(shapes.items(), np.split(table, ends[:-1], axis=1), strict=True)
-    return {key: part.reshape(-1, *shape) for (key, shape), part in parts}
+def parse_object(line: bytes | str) -> dict[str, Any]:
+    """Return the one JSON object that a line holds."""
+    if type(value := parse_json(line)) is not dict:
+        raise CellError(f"cannot read {shown(value)} as JSON (it is not an object). {_ADVICE}")
+    return value
 
 
 def _check_nesting(text: str) -> None:
@@ -158,21 +126,16 @@ def _check_nesting(text: str) -> None:
         raise CellError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
 
 
+@dataclass
 class JsonLines:
     """Makes tables of the lines of one JSON Lines source."""
 
-    def __init__(self, source: str, fields: Fields, folder: Path | None) -> None:
-        self.source, self.fields, self.folder = source, fields, folder
-        self.habits = NumberFormat()
+    source: str
+    fields: Fields
+    conventions: Conventions
 
-    def table(self, chunk: Chunk, more: Iterator[Chunk]) -> Table:
+    def table(self, chunk: Chunk, more: Iterator[Chunk] | None) -> Table:
         """Read a chunk. An object never spans lines, so `more` is left alone."""
-        if len(chunk.lines) >= _MANY_LINES and (uniform := _uniform_columns(chunk.lines)):
-            known: dict[str, Column] = {n: x for n, x in uniform.items() if self.fields.find(n)}
-            places = np.arange(chunk.first, chunk.first + len(chunk.lines))
-            return Table(
-                self.source, list(uniform), known, len(places), self.folder, places, self.habits
-            )
         rows, numbers = [], []
         try:
             for number, line in enumerate(chunk.lines, chunk.first):
@@ -190,5 +153,6 @@ class JsonLines:
                 "differ from line to line. Give each reading as one list."
             )
         columns: dict[str, Column] = {name: [row.get(name) for row in rows] for name in wanted}
-        lines = np.array(numbers, np.int64)
-        return Table(self.source, names, columns, len(rows), self.folder, lines, self.habits)
+        return Table(
+            self.source, names, columns, len(rows), self.conventions, np.array(numbers, int)
+        )

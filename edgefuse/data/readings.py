@@ -1,11 +1,9 @@
-"""One column of a table, made into the array that the runtime takes."""
+"""A cell, or a whole column of them, made into what the runtime takes."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import struct
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,27 +13,47 @@ import numpy as np
 
 from edgefuse.data import cells
 from edgefuse.data.arrays import read_npy
-from edgefuse.data.dataset import CellError, Column, NumberFormat, shown
+from edgefuse.data.dataset import CellError, Column, Conventions, shown
 from edgefuse.data.fields import Field, order_parts
+from edgefuse.data.lines import parse_json
+from edgefuse.data.times import read_time
 from edgefuse.limits import MAX_NESTING
 
-_NUMERIC = "biuf"
 
-
-def read_column(
-    field: Field, column: Column, folder: Path | None, habits: NumberFormat
-) -> np.ndarray:
-    """Return a reading, check or quality for every row. The result may be read again."""
+def read_cell(field: Field, cell: Any, conventions: Conventions) -> Any:
+    """Return one value of any field, or None. A reading may be a file that a model will take."""
+    if field.is_numeric:
+        return _reading(field, cell, conventions)
     if field.role == "category":
-        return _categories(column)
+        return cells.name(cell) or None
+    if field.role == "row" and field.name != "time":
+        return cells.row_name(cell) or None
+    if field.role == "check":
+        return None if math.isnan(truth := cells.truth(cell)) else bool(truth)
+    value = (read_time if field.role == "row" else cells.number)(cell, conventions)
+    if field.role == "quality" and (value < 0 or value > 1):
+        raise CellError(f"a quality must be from 0 to 1, not {value:g}.")
+    return None if math.isnan(value) else value
+
+
+def read_column(field: Field, column: Column, conventions: Conventions) -> Column:
+    """Return a reading, check or quality for every row. The result may be read again."""
+    if field.role == "row":
+        return column
     if field.role == "check":
         return cells.distinct(column, cells.truth, np.float64)
+    if field.role == "category":
+        column = cells.single_values(column)
+        is_plain = isinstance(column, np.ndarray) and column.dtype.kind in "biufU"
+        return column if is_plain else cells.distinct(column, cells.name, str)
     if field.role == "quality":
-        return _qualities(column, habits)
-    array = _plain_numbers(field, column)
+        qualities = read_part(field, column, conventions)
+        if ((qualities < 0) | (qualities > 1)).any():
+            cells.each(qualities, lambda cell: read_cell(field, cell, conventions))
+        return qualities
+    array = _whole(field, column, conventions)
     if array is None:
-        values = cells.each(column, lambda cell: read_cell(field, cell, folder, habits))
-        return _stack(field, values)
+        return _stack(field, cells.each(column, lambda cell: _reading(field, cell, conventions)))
     if len(array):
         _check_width(field, array.shape[1:])
     if field.classes and array.ndim > 1:
@@ -43,103 +61,65 @@ def read_column(
     return array
 
 
-def read_part(field: Field, column: Column, habits: NumberFormat) -> np.ndarray:
+def read_part(field: Field, column: Column, conventions: Conventions) -> np.ndarray:
     """Return a column of one number a row, shape (rows,)."""
     column = cells.single_values(column)
-    array = _plain_numbers(field, column)
-    if array is not None and array.ndim == 1:
+    if (array := cells.plain_numbers(column, conventions)) is not None:
         return array
-    return np.array(
-        cells.each(column, lambda c: cells.number(None if _is_gap(field, c) else c, habits))
-    )
+    return np.array(cells.each(column, lambda cell: _number(field, cell, conventions)))
 
 
-def read_cell(field: Field, cell: Any, folder: Path | None, habits: NumberFormat) -> Any:
-    """Return one numeric reading as an array, a float, a file that a model will take, or None."""
-    if cells.is_empty(cell) or _is_gap(field, cell):
-        return None
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):  # a list, as a data frame saves it
-            cell = json.loads(cell) if "," in cell else cell.strip().strip("[]").split()
-    if isinstance(cell, str) and (value := cells.parse_number(cell, habits)) is not None:
-        cell = value
-    elif isinstance(cell, str | os.PathLike):
-        path = _find_file(field, str(cell).strip(), folder)
-        if field.role == "input":
-            return path
-        cell = read_npy(path)
-    elif isinstance(cell, dict) and cell:
-        values = list(cell.values())
-        cell = [values[index] for index in order_parts(field, list(map(str, cell)))]
-    if not isinstance(cell, list | tuple | dict) and not hasattr(cell, "__array__"):
-        cell = cells.number(cell, habits)
-        if cell == cell:
-            _check_width(field, ())
-        return cell if cell == cell else None
-    array = _as_numbers(cell, habits)
-    if not array.size or (array.dtype.kind == "f" and np.isnan(array).all()):
-        return None
-    _check_width(field, array.shape)
-    return array
-
-
-def read_quality(cell: Any, habits: NumberFormat) -> float:
-    """Return one quality, or NaN where none is given."""
-    quality = cells.number(cell, habits)
-    if quality < 0 or quality > 1:
-        raise CellError(f"a quality must be from 0 to 1, not {quality:g}.")
-    return quality
-
-
-def _qualities(column: Column, habits: NumberFormat) -> np.ndarray:
-    array = read_part(Field("", "quality"), column, habits)
-    if ((array < 0) | (array > 1)).any():
-        cells.each(array, lambda cell: read_quality(cell, habits))
-    return array
-
-
-def _categories(column: Column) -> np.ndarray:
-    column = cells.single_values(column)
-    if isinstance(column, np.ndarray):
-        if column.dtype.kind in _NUMERIC + "U":
-            return column
-    elif set(map(type, column)) in ({int}, {bool}, {float}):
-        array = np.array(column)
-        if array.dtype.kind in _NUMERIC:
-            return array
-    return cells.distinct(column, cells.name, str)
+def _number(field: Field, cell: Any, conventions: Conventions) -> float:
+    return math.nan if _is_gap(field, cell) else cells.number(cell, conventions)
 
 
 def _is_gap(field: Field, cell: Any) -> bool:
     return isinstance(cell, str) and cell.strip().lower() == (field.gap or "").lower()
 
 
-def _plain_numbers(field: Field, column: Column) -> np.ndarray | None:
+def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
+    if type(cell) is list and len(cell) in field.widths:
+        with suppress(TypeError, OverflowError):  # the usual message: sum fails on all but numbers
+            if not math.isnan(sum(cell, 0.0)):
+                return cell
+    if cells.is_empty(cell) or _is_gap(field, cell):
+        return None
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list, as a data frame saves it
+        cell = parse_json(cell) if "," in cell else cell.strip().strip("[]").split()
+    if isinstance(cell, str) and (value := cells.parse_number(cell, conventions)) is not None:
+        cell = value
+    elif isinstance(cell, str | os.PathLike):
+        path = _find_file(field, str(cell).strip(), conventions.folder)
+        if field.role == "input":
+            return path
+        cell = read_npy(path)
+    elif isinstance(cell, dict) and cell:
+        values = list(cell.values())
+        cell = [values[index] for index in order_parts(field, list(map(str, cell)))]
+    is_array = isinstance(cell, list | tuple | dict) or hasattr(cell, "__array__")
+    x = _as_numbers(field, cell, conventions) if is_array else cells.number(cell, conventions)
+    if np.all(x != x):
+        return None
+    _check_width(field, np.shape(x))
+    return x
+
+
+def _whole(field: Field, column: Column, conventions: Conventions) -> np.ndarray | None:
     """Convert a column in one go, or return None if its cells need a closer look."""
     if isinstance(column, np.ndarray):
-        return column if column.dtype.kind in _NUMERIC else None
+        return cells.plain_numbers(column, conventions)
     given = [cell for cell in column if cell is not None]
-    kinds = set(map(type, given))
-    if not given or field.role == "input":
+    kinds, array = set(map(type, given)), None
+    if field.role == "output" and kinds and kinds <= {str, int, float, np.float64}:
+        array = cells.plain_numbers(given, conventions)
+    elif field.role == "output" and kinds == {list} and len(set(map(len, given))) == 1 and given[0]:
+        array = cells.plain_numbers(list(chain.from_iterable(given)), conventions)
+        array = None if array is None else array.reshape(len(given), -1)
+    elif field.role == "output" and kinds == {np.ndarray} and len({x.shape for x in given}) == 1:
+        array = cells.plain_numbers(np.array(given), conventions)
+    if array is None or (field.widths and array[0].size not in field.widths):
         return None
-    try:
-        if kinds <= {int, float, np.float64}:
-            return np.array(column, np.float64)
-        (width,) = set(map(len, given))
-        if kinds not in ({list}, {np.ndarray}) or not width:
-            return None
-        if kinds == {list}:
-            # Unlike numpy, struct refuses text and nested lists in place of converting them.
-            packed = struct.pack(f"{len(given) * width}d", *chain.from_iterable(given))
-            values = np.frombuffer(bytearray(packed)).reshape(-1, width)
-        else:
-            values = np.array(given)
-        _check_width(field, values.shape[1:])
-    except (ValueError, TypeError, OverflowError, struct.error, CellError):
-        return None
-    if values.dtype.kind not in _NUMERIC:
-        return None
-    return values if len(given) == len(column) else _spread(values, column)
+    return array if len(given) == len(column) else _spread(array, column)
 
 
 def _spread(values: np.ndarray, column: list[Any]) -> np.ndarray:
@@ -149,10 +129,10 @@ def _spread(values: np.ndarray, column: list[Any]) -> np.ndarray:
     return spread
 
 
-def _as_numbers(cell: Any, habits: NumberFormat) -> np.ndarray:
+def _as_numbers(field: Field, cell: Any, conventions: Conventions) -> np.ndarray:
     """Return an array, or nested lists, as an array of numbers."""
     if hasattr(cell, "__array__"):
-        if (given := np.asarray(cell)).dtype.kind in _NUMERIC:
+        if (given := np.asarray(cell)).dtype.kind in "biuf":
             return given
         cell = np.atleast_1d(given).tolist()
     shape, items = [len(cell)], list(cell)
@@ -164,9 +144,9 @@ def _as_numbers(cell: Any, habits: NumberFormat) -> np.ndarray:
     with suppress(ValueError, OverflowError):
         if all(issubclass(kind, int | float | np.number | np.ndarray) for kind in kinds):
             array = np.array(items)
-            if array.dtype.kind in _NUMERIC:
+            if array.dtype.kind in "biuf":
                 return array.reshape(*shape, *array.shape[1:])
-    return np.array([cells.number(item, habits) for item in items]).reshape(shape)
+    return np.array([_number(field, item, conventions) for item in items]).reshape(shape)
 
 
 def _find_file(field: Field, name: str, folder: Path | None) -> Path:
@@ -194,24 +174,22 @@ def _check_width(field: Field, shape: tuple[int, ...]) -> None:
 def _stack(field: Field, values: list[Any]) -> np.ndarray:
     """Join the cells that `read_cell` returned into one array, of objects if they differ."""
     rows = [row for row, value in enumerate(values) if value is not None]
-    if not rows:
-        if field.classes:
-            return np.full((len(values), len(field.classes)), np.nan)
-        return np.full(len(values), None, object)
+    if not rows and field.classes:
+        return np.full((len(values), len(field.classes)), np.nan)
     given: list[Any] = [
         v if isinstance(v, Path) else np.asarray(v) for v in values if v is not None
     ]
     forms = [
         (v.shape, v.dtype.kind == "f", v.itemsize) if hasattr(v, "shape") else () for v in given
     ]
-    if field.role == "output":
+    if field.role == "output" and rows:
         given = [np.squeeze(value) for value in given]
         for row, value in zip(rows, given, strict=True):
             if value.shape != given[0].shape:
                 raise CellError(
                     f"this row holds {value.size} numbers, but earlier rows {given[0].size}.", row
                 )
-    elif len(set(forms)) > 1 or not forms[0] or (len(rows) < len(values) and not forms[0][1]):
+    elif len(set(forms)) != 1 or not forms[0] or (len(rows) < len(values) and not forms[0][1]):
         # Filling gaps with NaN would turn a model's integer input into floats.
         objects = np.full(len(values), None, object)
         for row, value in zip(rows, given, strict=True):

@@ -24,10 +24,7 @@ def tidy(table: Table, fields: Fields) -> Table:
         field = fields.by_name[name]
         column = _gather(table, field, matches)
         with table.blame(matches[0][0] if len(matches) == 1 else name):
-            is_raw = field.role == "row"
-            columns[name] = (
-                column if is_raw else read_column(field, column, table.folder, table.habits)
-            )
+            columns[name] = read_column(field, column, table.conventions)
     return replace(table, columns=columns)
 
 
@@ -39,7 +36,7 @@ def _gather(table: Table, field: Field, matches: list[tuple[str, str | None]]) -
         parts = []
         for name, _ in (matches[index] for index in order):
             with table.blame(name):
-                parts.append(read_part(field, table.columns[name], table.habits))
+                parts.append(read_part(field, table.columns[name], table.conventions))
         return np.stack(parts, axis=1)
     if len(matches) == 1:
         return table.columns[wholes[0]]
@@ -61,28 +58,14 @@ def join(tables: Sequence[Table], fields: Fields) -> Table:
     whole = replace(tables[0], names=names, columns={}, n_rows=len(lines), lines=lines)
     for name in dict.fromkeys(name for table in tables for name in table.columns):
         blocks = [table.columns.pop(name, [None] * table.n_rows) for table in tables]
-        if (field := fields.by_name[name]).role == "output":
-            blocks = _fill_blank_blocks(blocks)
         forms = {(b.shape[1:], b.dtype.kind) if isinstance(b, np.ndarray) else () for b in blocks}
         if len(forms) == 1 and () not in forms:
             whole.columns[name] = np.concatenate(blocks)
             continue
-        whole.columns[name] = column = [cell for block in blocks for cell in block]
-        if field.role != "row":
-            with whole.blame(name):
-                whole.columns[name] = read_column(field, column, whole.folder, whole.habits)
+        with whole.blame(name):
+            column = [cell for block in blocks for cell in block]
+            whole.columns[name] = read_column(fields.by_name[name], column, whole.conventions)
     return whole
-
-
-def _fill_blank_blocks(blocks: list[Column]) -> list[Column]:
-    """Give blocks that hold no reading the shape of the others, so that they join at once."""
-    arrays = [np.asarray(block) for block in blocks]
-    is_blank = [array.dtype == object or np.isnan(array).all() for array in arrays]
-    shape = arrays[int(np.argmin(is_blank))].shape[1:]
-    return [
-        np.full((len(array), *shape), np.nan) if blank else array
-        for array, blank in zip(arrays, is_blank, strict=True)
-    ]
 
 
 def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> Dataset:
@@ -102,16 +85,12 @@ def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> 
         data.task = cells.distinct(data.task, config.task_named, str)
     if "time" in table.columns:
         with table.blame("time"):
-            data.time = read_times(table.columns["time"], table.habits)
+            data.time = read_times(table.columns["time"], table.conventions)
     if "label" in table.columns:
         try:
             with table.blame("label"):
-                data.labels = read_labels(
-                    table.columns["label"],
-                    config.classes,
-                    from_text=unit == "line",
-                    by_index=not config.removed,
-                )
+                given, by_index = table.columns["label"], not config.removed
+                data.labels = read_labels(given, config.classes, unit == "line", by_index)
         except DataError:
             if labelled:  # otherwise a label that the config does not know must not stop a run
                 raise

@@ -53,6 +53,12 @@ SAVED = {
     "day first": CSV.replace("2024-03-31", "31/03/2024"),
     "month first": CSV.replace("2024-03-31", "3/31/24"),
     "month by name": CSV.replace("2024-03-31", "31 Mar 2024"),
+    "a zone": CSV.replace("2024-03-31 14:0", "Sun 31 Mar 2024 3:0").replace(":00,", " pm UTC+1,"),
+    "a note of several lines": CSV.replace("\n", ',"a, ""b""\nc"\n').replace(
+        '"a, ""b""\nc"', "n", 1
+    ),
+    "separators to spare": HEADER + "\n" + BODY.replace("\n", ",,\n"),
+    "unavailable": CSV.replace(",,12", "unknown,unavailable,12"),
     "JSON Lines": JSONL,
     "JSON Lines from Windows": "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace("lux", "Lux"),
 }
@@ -94,6 +100,10 @@ def test_arrays_and_frames(tmp_path):
         (CSV.replace("410.5", '"1,234"'), ["line 2", "thousands separator"]),
         (CSV.replace("07:00,busy", "07:00,bussy"), ["line 4", "Did you mean 'busy'"]),
         (CSV.replace("2024-03-31", "03/04/2024"), ["which part is the day"]),
+        (CSV.replace("2024-03-31", "31 March"), ["line 2", "is not a time"]),
+        (CSV.replace("06:00", "06 CST"), ["line 3", "is not a time"]),
+        (CSV.replace("2024-03-31", "31/3/24", 1).replace("2024-03-31", "3/31/24"), ["line 3"]),
+        (CSV.replace("hall", '"hall'), ["line 2", "quotation mark"]),
         (CSV.replace("lux", "luxx"), ["'luxx' but none called 'lux'"]),
         (CSV.replace(",label", ",truth"), ["no column called 'label'"]),
         (CSV.replace("hall", "hall,way"), ["line 2", "7 cells"]),
@@ -135,7 +145,7 @@ def test_pickles_are_refused(tmp_path):
     "odd",
     [None, '{"lux": 2.5, "radar": [1, 2]}', '{"radar": [1e3, -2E-2], "lux": 7}', '{"lux": null}'],
 )
-def test_many_like_lines_are_read_as_json_reads_them(tmp_path, odd):
+def test_lines_may_differ_in_their_keys(tmp_path, odd):
     values = np.random.default_rng(0).normal(size=(100, 3)).tolist()
     lines = [json.dumps({"radar": row[:2], "lux": row[2]}) for row in values]
     lines[50] = odd or lines[50]

@@ -1,0 +1,78 @@
+"""A value means the same, however it was typed and whichever way it came."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+
+import edgefuse
+from edgefuse.config.loading import load_config
+from edgefuse.data import read_data, read_stream
+
+
+def config_of(classes):
+    return load_config({"classes": classes, "signals": {"x": "category"}})[0]
+
+
+def test_hours_with_decimal_commas_are_read_as_with_points(tmp_path):
+    config = {"classes": ["day", "night"], "signals": {"hour": {"kind": "category", "period": 24}}}
+    hours = np.random.default_rng(0).uniform(0, 24, 200).round(1)
+    text = "hour;label\n" + "".join(f"{h};{'day' if 7 < h < 19 else 'night'}\n" for h in hours)
+    (tmp_path / "points.csv").write_text(text)
+    (tmp_path / "commas.csv").write_text(text.replace(".", ","))
+    points, commas = (
+        edgefuse.load(edgefuse.fit(config, path)).decide_batch(path).probabilities
+        for path in (tmp_path / "points.csv", tmp_path / "commas.csv")
+    )
+    np.testing.assert_array_equal(commas, points)
+    assert np.mean((points[:, 0] > 0.5) == ((hours > 7) & (hours < 19))) > 0.9
+
+
+@pytest.mark.parametrize("word", ["NA", "n/a", "null", "unavailable"])
+def test_a_word_for_a_gap_is_not_learnt_as_a_category(word):
+    config = {"classes": ["a", "b"], "signals": {"room": "category"}}
+    rows = {"room": ["hall", "porch", word] * 20, "label": ["a", "b", "b"] * 20}
+    assert edgefuse.load(edgefuse.fit(config, rows)).decide({"room": word}).action == "abstain"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("on", True), ("OFF", False), ("Yes", True), (0, False), ("unknown", None), ("NA", None)],
+)
+def test_a_check_is_the_same_in_a_table_and_a_message(typed, meant):
+    config = {"classes": ["a", "b"], "signals": {"x": "logits"}, "decision": {"checks": ["shut"]}}
+    config, row = load_config(config)[0], {"x": "unavailable", "shut": typed}
+    expected = [{} if meant is None else {"shut": meant}]
+    assert read_data({k: [v] for k, v in row.items()}, config).rows(config.checks) == expected
+    for text in (json.dumps(row), f"x,shut\nunknown,{typed}"):
+        assert [
+            r for part in read_stream(io.BytesIO(text.encode()), config) for r in part
+        ] == expected
+
+
+@pytest.mark.parametrize(
+    ("classes", "given", "indexes"),
+    [
+        (["-1", "0", "1"], [1, -1, 0], [2, 0, 1]),
+        (["1", "2", "3"], [3, 1], [2, 0]),
+        (["1", "2", "3"], [0, 2], [0, 2]),
+        (["0", "1"], [1.0, np.nan, 0.0], [1, -1, 0]),
+        (["no", "yes"], [1, 0], [1, 0]),
+        (["yes", "no"], [True, False], [0, 1]),
+        (["1", "0"], ["1", "0"], [0, 1]),
+        (["007", "8"], ["7", "8.0"], [0, 1]),
+    ],
+)
+def test_numbers_as_labels(classes, given, indexes):
+    for column in (given, np.array(given)):
+        data = read_data({"x": [0.0] * len(given), "label": column}, config_of(classes))
+        assert data.labels.tolist() == indexes
+
+
+@pytest.mark.parametrize(
+    "classes", [["1", "0"], ["-1", "0", "1"], ["yes", "no"], ["true", "false"]]
+)
+def test_integers_that_could_be_names_or_indexes_are_refused(classes):
+    with pytest.raises(edgefuse.DataError, match=r"could mean .* or be the index"):
+        read_data({"x": [0, 0], "label": np.array([0, 1])}, config_of(classes), labelled=True)
