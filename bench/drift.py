@@ -4,7 +4,7 @@ import numpy as np
 
 import edgefuse
 from bench.common import public_data, table
-from edgefuse.field.alarm import DriftTest
+from edgefuse.field.monitor.alarm import DriftTest
 
 
 def labels_until_alarm(confidence, right):

@@ -45,7 +45,7 @@ def fit(
     costs_ms = {name: ms for name, (ms, _, _) in _measured(profile).items()}
     if not _is_log(data):
         return pipeline.fit(config, data, costs_ms=costs_ms, progress=progress)
-    from edgefuse.field.labelled import read_sample
+    from edgefuse.field.log.labelled import read_sample
 
     return pipeline.fit(
         config,
@@ -172,14 +172,14 @@ def enroll(
 
 def feedback(log: FilePath, id: int, outcome: str, label: str | None = None) -> None:
     """Record what came of a logged decision: confirmed, corrected, stopped or unchallenged."""
-    from edgefuse.field.feedback import Outcome, record_outcomes
+    from edgefuse.field.log.feedback import Outcome, record_outcomes
 
     record_outcomes(log, [Outcome(id, outcome, label)])
 
 
 def monitor(*logs: FilePath, band: int = 10) -> MonitoringReport:
     """Compare claimed with observed accuracy in audit logs, in bands of `band` points."""
-    from edgefuse.field.monitor import monitor_logs
+    from edgefuse.field.monitor.examine import monitor_logs
     from edgefuse.report.monitoring import MonitoringReport
 
     found = monitor_logs([one for log in logs for one in _as_list(log)], band)
@@ -203,7 +203,7 @@ def recalibrate(
 
     read = Artifact.read(artifact)
     if _is_log(data):
-        from edgefuse.field.labelled import read_sample
+        from edgefuse.field.log.labelled import read_sample
 
         sample = read_sample(data, read)
     else:
@@ -223,7 +223,7 @@ def _as_list(given: Any) -> list[Any]:
 def _is_log(data: Any) -> bool:
     if not isinstance(data, str | os.PathLike) or os.fspath(data).lower().endswith(".npz"):
         return False
-    from edgefuse.field.database import is_log
+    from edgefuse.field.log.database import is_log
 
     return is_log(data)
 

@@ -16,7 +16,7 @@ import numpy as np
 from edgefuse.errors import ArtifactError
 from edgefuse.limits import MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, ARRAYS = "manifest.json", "arrays.bin"
 _DTYPES = ("<f4", "<f8", "<i4", "<i8", "<u4", "<u8", "|u1", "|i1", "|b1")
 
@@ -26,11 +26,13 @@ class ArrayWriter:
 
     def __init__(self) -> None:
         self.block = bytearray()
+        self.arrays: list[np.ndarray] = []
 
     def __call__(self, array: np.ndarray) -> list[Any]:
+        self.arrays.append(array)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-        if array.dtype.str not in _DTYPES or not np.isfinite(array).all():
-            raise ArtifactError("the fit gave values that are not finite numbers; check the data.")
+        if array.dtype.str not in _DTYPES:
+            raise TypeError(f"an artifact cannot hold an array of {array.dtype}.")
         reference = [array.dtype.str, list(array.shape), len(self.block)]
         self.block += array.tobytes()
         return reference
@@ -41,6 +43,7 @@ class ArrayReader:
 
     def __init__(self, block: bytes) -> None:
         self._block, self._end = block, 0
+        self.arrays: list[np.ndarray] = []
 
     def __call__(self, reference: Any) -> np.ndarray:
         dtype, shape, start = reference
@@ -48,8 +51,7 @@ class ArrayReader:
             raise ValueError("an array is out of place")
         array = np.frombuffer(self._block, dtype, math.prod(shape), start).reshape(shape).copy()
         self._end += array.nbytes
-        if not np.isfinite(array).all():
-            raise ValueError("an array holds values that are not finite")
+        self.arrays.append(array)
         return array
 
 
@@ -67,8 +69,8 @@ def pack(manifest: Mapping[str, Any], members: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Return the manifest and the other members, having checked every member's CRC-32."""
+def unpack(path: Path) -> tuple[int, dict[str, Any], dict[str, bytes]]:
+    """Return the version, the manifest and the other members, having checked each CRC-32."""
     if not path.is_file():
         raise ArtifactError("no such file. Check the path, or make one with `edgefuse fit`.")
     with zipfile.ZipFile(path) as archive:
@@ -87,7 +89,7 @@ def unpack(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
             f"its format version is {version}, and this edgefuse reads up to {FORMAT_VERSION}. "
             "Upgrade edgefuse, or fit again with this version."
         )
-    return manifest, members
+    return version, manifest, members
 
 
 def write_by_rename(path: Path, content: bytes) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from edgefuse.artifact import container
+from edgefuse.artifact import container, fields
 from edgefuse.artifact.models import ModelRecord
 from edgefuse.artifact.reference import Reference
 from edgefuse.config.checks import check_config
@@ -86,7 +86,8 @@ class Artifact:
     rules : by task; "" is the general one
     references, galleries : by signal
     baseline : by signal, how its outputs were spread in fitting, for the drift monitor
-    enrolled_from : the id of the artifact whose calibration this still is, if classes have changed
+    enrolled_from : the id of the fit that this was made from, by `enroll` or `recalibrate`
+    fitted_format : the format version when it was fitted, which says how models were fed and read
     """
 
     config: Config
@@ -100,6 +101,7 @@ class Artifact:
     corrections: tuple[Correction, ...] = ()
     baseline: dict[str, np.ndarray] = field(default_factory=dict)
     enrolled_from: str | None = None
+    fitted_format: int = container.FORMAT_VERSION
 
     @property
     def calibrated(self) -> bool:
@@ -108,10 +110,8 @@ class Artifact:
 
     @cached_property
     def id(self) -> str:
-        """A short name for this calibration, the same wherever it and its models are kept."""
-        manifest, arrays = self._plain(dict.fromkeys(self.models, ""))
-        content = repr(manifest).encode() + arrays
-        return f"{zlib.crc32(content):08x}{zlib.adler32(content) & 0xFFFF:04x}"
+        """A short name for this calibration. It is worked out once, and then kept in the file."""
+        return _id_of(*self._plain())
 
     def calibration(self, site: str = "", task: str = "") -> tuple[Fuser, Rule]:
         """Return what decides at a site for a task; the general one where they are unknown."""
@@ -168,32 +168,39 @@ class Artifact:
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"expected a path to save to, not a {type(path).__name__}.")
         target = Path(path).resolve()
-        paths: dict[str, str] = {}
+        manifest, arrays = self._plain()
         members: dict[str, bytes] = {}
         for i, (key, record) in enumerate(self.models.items()):
             if embed_models or record.embedded is not None:
-                paths[key] = Path(record.path).name
+                manifest["models"][key]["path"] = Path(record.path).name
                 members |= {f"models/{i}/{name}": data for name, data in record.contents().items()}
             else:
                 model = Path(record.path).parent.resolve() / Path(record.path).name
-                paths[key] = Path(os.path.relpath(model, target.parent)).as_posix()
-        manifest, arrays = self._plain(paths)
-        content = container.pack(manifest, {container.ARRAYS: arrays, **members})
+                manifest["models"][key]["path"] = Path(
+                    os.path.relpath(model, target.parent)
+                ).as_posix()
+        content = container.pack({"id": self.id, **manifest}, {container.ARRAYS: arrays, **members})
         container.write_by_rename(target, content)
         return Path(path)
 
     @classmethod
     def read(cls, source: ArtifactSource) -> Artifact:
         """Read and check an artifact file; an `Artifact` is returned as it is."""
+        source = getattr(source, "artifact", source)  # as `recalibrate` returns it
         if isinstance(source, Artifact):
             return source
         if not isinstance(source, str | os.PathLike):
             raise ArtifactError(f"expected an artifact or its path, not a {type(source).__name__}.")
         try:
             path = Path(source).resolve()
-            manifest, members = container.unpack(path)
-            arrays = container.ArrayReader(members.pop(container.ARRAYS))
-            artifact = from_plain(cls, manifest, arrays)
+            version, manifest, members = container.unpack(path)
+            block = members.pop(container.ARRAYS)
+            arrays, is_old = container.ArrayReader(block), version == 1
+            id = _id_of(manifest, block) if is_old else manifest.pop("id")
+            artifact = from_plain(cls, manifest, arrays, fields.from_version_1 if is_old else None)
+            if not (id.isalnum() and artifact._are_finite(arrays.arrays)):
+                raise ValueError("it holds values that are not valid")
+            vars(artifact)["id"] = id
             artifact._attach_models(path.parent, members)
             artifact._check()
         except ArtifactError as error:
@@ -207,12 +214,17 @@ class Artifact:
             ) from None
         return artifact
 
-    def _plain(self, model_paths: Mapping[str, str]) -> tuple[dict[str, Any], bytes]:
+    def _plain(self) -> tuple[dict[str, Any], bytes]:
         arrays = container.ArrayWriter()
-        manifest = to_plain(self, arrays)
-        for key, path in model_paths.items():
-            manifest["models"][key]["path"] = path
+        manifest = to_plain(self, arrays, fields.fields_to_write)
+        if not self._are_finite(arrays.arrays):
+            raise ArtifactError("the fit gave values that are not finite numbers; check the data.")
         return manifest, bytes(arrays.block)
+
+    def _are_finite(self, arrays: Iterable[np.ndarray]) -> bool:
+        # A model may well give NaN on the made-up inputs of its reference.
+        exempt = {id(reference.outputs) for reference in self.references.values()}
+        return all(id(array) in exempt or np.isfinite(array).all() for array in arrays)
 
     def _attach_models(self, folder: Path, members: dict[str, bytes]) -> None:
         for i, record in enumerate(self.models.values()):
@@ -231,11 +243,11 @@ class Artifact:
             raise ValueError("the calibration does not fit the config")
         for (name, signal), signal_map in zip(config.signals.items(), fuser.maps, strict=True):
             files = {signal.model, *(place.model for place in signal.place)} - {None}
-            width = 0 if signal.kind == "category" else len(config.classes_of(name))
-            if signal.kind == "embedding":
+            width = 0 if signal.traits.is_category else len(config.classes_of(name))
+            if signal.traits.has_gallery:
                 width, _ = self.galleries[name].vectors.shape
             fits = signal_map.width == width or (signal_map.width, width) == (1, 2)
-            fits &= signal.kind != "history" or signal.half_life_s is not None
+            fits &= not signal.traits.is_memory or signal.half_life_s is not None
             if not fits or not files <= self.models.keys():
                 raise ValueError(f"the signal {name!r} does not fit its calibration")
         for correction in self.corrections:
@@ -248,3 +260,10 @@ class Artifact:
                 check_config(replace(config, decision=rule.spec))
         if self.early_exit is not None:
             self.early_exit.check(n_signals, n_classes)
+
+
+def _id_of(manifest: dict[str, Any], arrays: bytes) -> str:
+    """Hash what is stored, but for where the models lie. Version 1 files rely on this very hash."""
+    models = {key: {**record, "path": ""} for key, record in manifest["models"].items()}
+    content = repr({**manifest, "models": models}).encode() + arrays
+    return f"{zlib.crc32(content):08x}{zlib.adler32(content) & 0xFFFF:04x}"

@@ -16,7 +16,7 @@ def command(log: str, output: str | None) -> None:
     import tempfile
     from pathlib import Path
 
-    from edgefuse.field.export import export_csv
+    from edgefuse.field.log.export import export_csv
 
     if output is None:
         export_csv(log, sys.stdout)

@@ -16,7 +16,7 @@ def command(log: str, file: str) -> None:
     FILE is CSV or JSON Lines, or - for stdin, with the columns id, outcome (confirmed, corrected,
     stopped or unchallenged) and, for a correction, label. If any row is wrong, none is recorded.
     """
-    from edgefuse.field.feedback import read_outcomes, record_outcomes
+    from edgefuse.field.log.feedback import read_outcomes, record_outcomes
 
     outcomes = read_outcomes(sys.stdin.buffer if file == "-" else file, file)
     record_outcomes(log, outcomes)

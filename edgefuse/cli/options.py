@@ -112,7 +112,7 @@ def with_log(options: dict[str, Any]) -> dict[str, Any]:
 def keep_inputs(output: str | None, *inputs: str | None) -> None:
     """Refuse to write over one of the command's own inputs, or over any audit log."""
     if output and os.path.exists(output):
-        from edgefuse.field.database import is_log
+        from edgefuse.field.log.database import is_log
 
         if is_log(output):
             raise ConfigError(

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -19,6 +19,8 @@ import numpy as np
 from edgefuse.errors import ConfigError, choices
 
 T = TypeVar("T")
+Migration = Callable[[str, Mapping[str, Any]], Mapping[str, Any]]  # given a record's name and data
+_Hooks = tuple[Callable[[Any], np.ndarray], Migration | None]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WANTED = {
     str: "text",
@@ -30,28 +32,37 @@ _WANTED = {
 }
 
 
-def to_plain(value: Any, store: Callable[[np.ndarray], Any] = np.ndarray.tolist) -> Any:
-    """Return JSON-ready data, leaving out fields that are None by default and still are."""
-    if dataclasses.is_dataclass(value):
-        return {
-            field.name: to_plain(getattr(value, field.name), store)
-            for field in dataclasses.fields(value)
-            if field.init and not (field.default is None and getattr(value, field.name) is None)
-        }
-    if isinstance(value, np.ndarray):
-        return store(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Mapping):
-        return {str(key): to_plain(item, store) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_plain(item, store) for item in value]
-    return value
+def to_plain(
+    value: Any,
+    store: Callable[[np.ndarray], Any] = np.ndarray.tolist,
+    fields_of: Callable[[Any], Iterable[str]] = vars,
+) -> Any:
+    """Return JSON-ready data, leaving out the fields of a dataclass that are None."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            known = value.__dataclass_fields__
+            names = (name for name in fields_of(value) if name in known and known[name].init)
+            return {n: plain(item) for n in names if (item := getattr(value, n)) is not None}
+        if isinstance(value, np.ndarray):
+            return store(value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, Mapping):
+            return {str(key): plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return plain(value)
 
 
-def from_plain(kind: type[T], data: Any, fetch: Callable[[Any], np.ndarray] = np.asarray) -> T:
+def from_plain(
+    kind: type[T],
+    data: Any,
+    fetch: Callable[[Any], np.ndarray] = np.asarray,
+    migrate: Migration | None = None,
+) -> T:
     """Build the dataclass `kind`; a ConfigError names the key that is wrong."""
-    return _build(kind, data, "", fetch)
+    return _build(kind, data, "", (fetch, migrate))
 
 
 @functools.cache
@@ -60,34 +71,34 @@ def _annotation(owner: type, name: str) -> Any:
     return eval(owner.__annotations__[name], vars(sys.modules[owner.__module__]))
 
 
-def _build(kind: Any, data: Any, key: str, fetch: Callable[[Any], np.ndarray]) -> Any:
+def _build(kind: Any, data: Any, key: str, hooks: _Hooks) -> Any:
     origin, args = get_origin(kind), get_args(kind)
     if kind is Any:
         return data
     if origin in (Union, UnionType):
         if data is None and NoneType in args:
             return None
-        return _build(_pick([a for a in args if a is not NoneType], data), data, key, fetch)
+        return _build(_pick([a for a in args if a is not NoneType], data), data, key, hooks)
     if kind is np.ndarray:
-        return fetch(data)
+        return hooks[0](data)
     if origin is Literal:
         if not isinstance(data, str) or data.lower() not in args:
             raise ConfigError(f"{key}: {_show(data)} is not valid. {choices(data, args)}")
         return data.lower()
     if origin is tuple and data is not None and not isinstance(data, Mapping):
         items = data if _is_list(data) else [data]
-        return tuple(_build(args[0], item, f"{key}[{i}]", fetch) for i, item in enumerate(items))
+        return tuple(_build(args[0], item, f"{key}[{i}]", hooks) for i, item in enumerate(items))
     if origin is dict and isinstance(data, Mapping):
         return {
-            _scalar(args[0], name, key): _build(args[1], item, f"{key}.{name}", fetch)
+            _scalar(args[0], name, key): _build(args[1], item, f"{key}.{name}", hooks)
             for name, item in data.items()
         }
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return _build_dataclass(kind, data, key, fetch)
+        return _build_dataclass(kind, data, key, hooks)
     return _scalar(origin or kind, data, key)
 
 
-def _build_dataclass(kind: Any, data: Any, key: str, fetch: Callable[[Any], np.ndarray]) -> Any:
+def _build_dataclass(kind: Any, data: Any, key: str, hooks: _Hooks) -> Any:
     if isinstance(data, kind):
         return data
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
@@ -103,7 +114,8 @@ def _build_dataclass(kind: Any, data: Any, key: str, fetch: Callable[[Any], np.n
             f"{key or 'top level'}: expected a mapping with keys from "
             f"{', '.join(fields)}; found {_show(data)}."
         )
-    prefix = key + "." if key else ""
+    prefix, migrate = key + "." if key else "", hooks[1]
+    data = data if migrate is None else migrate(kind.__name__, data)
     for name in data:
         if name not in fields:
             raise ConfigError(f"{prefix}{name}: unknown key. {choices(name, fields)}")
@@ -114,7 +126,7 @@ def _build_dataclass(kind: Any, data: Any, key: str, fetch: Callable[[Any], np.n
             raise ConfigError(f"{prefix}{name}: this key is required.{valid}")
     return kind(
         **{
-            name: _build(_annotation(kind, name), item, prefix + name, fetch)
+            name: _build(_annotation(kind, name), item, prefix + name, hooks)
             for name, item in data.items()
             if item is not None
         }

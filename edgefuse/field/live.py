@@ -8,12 +8,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from edgefuse.field import database
-from edgefuse.field.alarm import Alarm, DriftTest
-from edgefuse.field.description import read_description
-from edgefuse.field.feedback import Outcome, record_outcomes
-from edgefuse.field.monitor import signal_that_moved
-from edgefuse.field.reviewed import NEARLY_ALL, STRETCH_ROWS
+from edgefuse.field.log import database
+from edgefuse.field.log.description import read_description
+from edgefuse.field.log.feedback import Outcome, record_outcomes
+from edgefuse.field.log.reviewed import NEARLY_ALL, STRETCH_ROWS
+from edgefuse.field.monitor.alarm import Alarm, DriftTest
+from edgefuse.field.monitor.examine import signal_that_moved
 
 _MOST_TESTS, _KEPT_IDS = 1000, 500
 _ROW = """SELECT site, task, artifact, confidence, coalesce(label = true_label, 0), outcome,

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgefuse.evaluation.result import Bin
 from edgefuse.evaluation.scores import wilson
-from edgefuse.field.monitor import NO_NAME, Band, Health, Monitoring
+from edgefuse.field.monitor.examine import NO_NAME, Band, Health, Monitoring
 from edgefuse.report.diagrams import diagonal, points
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
 from edgefuse.report.page import Picture, Report

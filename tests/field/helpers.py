@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 
 import edgefuse
-from edgefuse.field.feedback import Outcome, record_outcomes
+from edgefuse.field.log.feedback import Outcome, record_outcomes
 
 
 def rows_of(log, columns="*"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import edgefuse
-from edgefuse.field.export import export_csv
+from edgefuse.field.log.export import export_csv
 
 HERE = Path(__file__).parent
 

@@ -14,9 +14,9 @@ from typing import Any
 from edgefuse.data.dataset import CellError
 from edgefuse.data.lines import parse_object
 from edgefuse.errors import ConfigError, DataError, EdgefuseError
-from edgefuse.field import database
-from edgefuse.field.feedback import Outcome
 from edgefuse.field.live import LiveMonitor
+from edgefuse.field.log import database
+from edgefuse.field.log.feedback import Outcome
 from edgefuse.field.service.broker import Broker
 from edgefuse.field.service.handler import MessageHandler
 from edgefuse.runtime import Runtime

@@ -13,8 +13,8 @@ from edgefuse.data import read_records
 from edgefuse.data.dataset import shown
 from edgefuse.data.fields import Names
 from edgefuse.errors import DataError, choices
-from edgefuse.field import database
-from edgefuse.field.description import read_description
+from edgefuse.field.log import database
+from edgefuse.field.log.description import read_description
 
 OUTCOMES = ("confirmed", "corrected", "stopped", "unchallenged")
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.errors import DataError
-from edgefuse.field import database
-from edgefuse.field.description import Description, description_reader, skipped_signals
-from edgefuse.field.reviewed import read_columns, read_streams
+from edgefuse.field.log import database
+from edgefuse.field.log.description import Description, description_reader, skipped_signals
+from edgefuse.field.log.reviewed import read_columns, read_streams
 from edgefuse.fitting.sample import OPTIONAL_COLUMNS, Sample
 from edgefuse.fusion.outputs import Outputs
 

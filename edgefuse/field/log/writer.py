@@ -7,8 +7,9 @@ import json
 import logging
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import repeat
 from time import monotonic, time
 from typing import Any
 
@@ -16,8 +17,8 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.errors import ConfigError, LogError
-from edgefuse.field import database
-from edgefuse.field.description import FLOATS, MOST_KEPT, Description
+from edgefuse.field.log import database
+from edgefuse.field.log.description import FLOATS, Description
 from edgefuse.runtime import Batch, Decision
 
 DEFAULT_MAX_MB = 512.0
@@ -58,10 +59,9 @@ class LogWriter:
 
     def __init__(self, log: AuditLog, artifact: Artifact) -> None:
         self._log, self._artifact, self._description = log, artifact, Description.of(artifact)
-        self._is_narrow = all(m.width <= MOST_KEPT for m in artifact.fuser.maps)
+        self._has_history = artifact.config.has_history
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
-        self._common: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._verdict = lru_cache(4096)(self._verdict_of)
         self._n_lost, self._until_check, self._pruned_to, self._reopen_at_s = 0, 0, 0, 0.0
         try:
@@ -75,18 +75,11 @@ class LogWriter:
             self._report(error, 0)
 
     def record(self, decision: Decision) -> int | None:
-        layout = decision.layout
-        if layout is not None and self._is_narrow:
-            key = (layout, decision.label, decision.reason)
-            if (common := self._common.get(key)) is None:
-                if len(self._common) > 4096:
-                    self._common.clear()
-                common = self._common[key] = self._columns(decision, 0)
-            blob = decision.joined.astype(FLOATS, copy=False).tobytes()
-        else:
-            blob, extras = self._outputs(decision)
-            common = self._columns(decision, extras)
-        return self._write(_insert_one, (time(), decision.confidence, bytearray(blob), *common), 1)
+        d = decision
+        quality = None if d.quality is None else d.quality.tolist()
+        verdict = (d.site, d.task, d.label, d.action, d.reason, tuple(d.missing.items()))
+        row = self._row(time(), d.confidence, verdict, d.outputs.items(), quality, *d.sequence)
+        return self._write(_insert_one, row, 1)
 
     def record_batch(self, batch: Batch) -> np.ndarray | None:
         last = self._write(_insert_many, self._rows(batch), len(batch)) if len(batch) else 0
@@ -169,81 +162,60 @@ class LogWriter:
                 break
 
     def _verdict_of(
-        self, site: str, task: str, label: str | None, action: str, reason: str | None, missing: str
+        self, site: str, task: str, label: str | None, action: str, reason: str | None, why: Any
     ) -> tuple[Any, ...]:
         """Return the columns from `site` to `missing`, with why a person is to look at the row."""
         review: tuple[Any, Any] = (ASKED, 1.0) if action == "ask" else (0, 0)
         if reason == SPOT_CHECK:
             review = SPOT_CHECK, self._artifact.calibration(site, task)[1].spec.spot_check
+        missing = json.dumps({name: cause for name, cause in why if cause})
         return site, task, self._artifact.id, label or 0, action, reason or 0, *review, missing
 
-    def _columns(self, d: Decision, extras: str | int) -> tuple[Any, ...]:
-        missing = json.dumps(found) if (found := d.missing) else "{}"
-        return *self._verdict(d.site, d.task, d.label, d.action, d.reason, missing), extras
-
-    def _outputs(self, decision: Decision) -> tuple[bytes, str | int]:
-        outputs, numbers, categories = decision.outputs, [], {}
-        for s, name in enumerate(self._artifact.config.signals):
-            x = outputs.get(name)
-            if isinstance(x, str):
+    def _row(
+        self,
+        now_s: float,
+        confidence: float,
+        verdict: tuple[Any, ...],
+        outputs: Iterable[tuple[str, Any]],
+        quality: list[float] | None,
+        time_s: float | None,
+        group: str | None,
+    ) -> tuple[Any, ...]:
+        """Return one row's columns. `verdict` holds the arguments of `_verdict_of`."""
+        blob, categories = bytearray(), {}
+        missing = {name for name, cause in verdict[-1] if cause}
+        for name, x in outputs:
+            if name not in missing and isinstance(x, str):
                 categories[name] = x
-            elif x is not None:
-                numbers.append(x if self._is_narrow else self._description.packed(s, x[None])[0])
-        blob = b"".join([x.astype(FLOATS, copy=False).tobytes() for x in numbers])
-        quality = None if decision.quality is None else decision.quality.tolist()
-        return blob, _extras(categories, quality, *decision.sequence)
+            elif name not in missing:
+                blob += self._description.packed(name, x).astype(FLOATS, copy=False).tobytes()
+        found: dict[str, Any] = {"categories": categories or None, "quality": quality}
+        if self._has_history:
+            found |= {"time": time_s, "group": group}
+        extras = {key: x for key, x in found.items() if x is not None and x == x}
+        return (
+            now_s,
+            confidence,
+            blob,
+            *self._verdict(*verdict),
+            (extras and json.dumps(extras)) or 0,
+        )
 
     def _rows(self, batch: Batch) -> list[tuple[Any, ...]]:
-        n_rows, outputs, known = len(batch), batch.outputs, batch.circumstances
+        def column(values: Any) -> Iterable[Any]:
+            return values.tolist() if isinstance(values, np.ndarray) else repeat(values)
 
-        def column(values: Any) -> list[Any]:
-            return values.tolist() if isinstance(values, np.ndarray) else [values] * n_rows
+        def named(columns: dict[str, Iterable[Any]]) -> Iterable[Any]:
+            pairs = [zip(repeat(name), values) for name, values in columns.items()]
+            return zip(*pairs, strict=True) if pairs else repeat(())
 
-        numeric = {s: x for s, x in enumerate(outputs.values) if x is not None and x.ndim == 2}
-        with np.errstate(all="ignore"):
-            tables = [self._description.packed(s, x) for s, x in numeric.items()]
-        table = np.hstack([np.zeros((n_rows, 0)), *tables], dtype=FLOATS, casting="same_kind")
-        kept = np.repeat(batch.used[:, list(numeric)], [x.shape[1] for x in tables], axis=1)
-        data, ends = (
-            bytearray(table[kept].tobytes()),
-            (kept.sum(axis=1).cumsum() * FLOATS.itemsize).tolist(),
-        )
-        blobs = [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-
-        @lru_cache(4096)
-        def missing_of(*why: str | None) -> str:
-            return json.dumps({name: w for name, w in zip(batch.missing, why, strict=True) if w})
-
-        missing = (
-            list(map(missing_of, *map(column, batch.missing.values())))
-            if batch.missing
-            else column("{}")
-        )
-        keys = {
-            batch.signals[s]: x.tolist()
-            for s, x in enumerate(outputs.values)
-            if x is not None and x.ndim == 1
-        }
-        has_history = self._artifact.config.has_history
-        sequence = [column(x if has_history else None) for x in (known.time, known.group)]
-        extras = column(0)
-        if keys or has_history or outputs.quality is not None:
-            extras = [
-                _extras({name: found[i] for name, found in keys.items() if found[i]}, *others)
-                for i, others in enumerate(zip(column(outputs.quality), *sequence, strict=True))
-            ]
-        columns = (known.site, known.task, batch.labels, batch.actions, batch.reasons)
-        now_s, verdicts = time(), map(self._verdict, *map(column, columns), missing)
-        rows = zip(batch.confidences.tolist(), blobs, verdicts, extras, strict=True)
-        return [(now_s, sure, blob, *verdict, extra) for sure, blob, verdict, extra in rows]
-
-
-def _extras(
-    categories: dict[str, str], quality: list[float] | None, time_s: float | None, group: str | None
-) -> str | int:
-    found = {"categories": categories or None, "quality": quality, "time": time_s, "group": group}
-    given = {key: value for key, value in found.items() if value is not None and value == value}
-    return json.dumps(given) if given else 0
+        known, found = batch.circumstances, zip(batch.signals, batch.outputs.values, strict=True)
+        outputs = named({name: x for name, x in found if x is not None})
+        columns = map(column, (known.site, known.task, batch.labels, batch.actions, batch.reasons))
+        verdicts = zip(*columns, named(dict(batch.missing)), strict=False)
+        others = map(column, (batch.outputs.quality, known.time, known.group))
+        sure = batch.confidences.tolist()
+        return list(map(self._row, repeat(time()), sure, verdicts, outputs, *others))
 
 
 def _insert_one(connection: sqlite3.Connection, row: tuple[Any, ...]) -> int:

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from edgefuse.field import database
-from edgefuse.field.description import MOST_KEPT, TOP_KEPT, description_reader
+from edgefuse.field.log import database
+from edgefuse.field.log.description import MOST_KEPT, TOP_KEPT, description_reader
 
 _COLUMNS = [
     "id",

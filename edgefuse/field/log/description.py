@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sqlite3
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +12,12 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.artifact.fields import fields_to_write, from_version_1
+from edgefuse.artifact.signature import signature
 from edgefuse.config.schema import from_plain, to_plain
 from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError, LogError
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.maps import log_sum_exp
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
 
@@ -43,22 +43,7 @@ class Description:
 
     @classmethod
     def of(cls, artifact: Artifact) -> Description:
-        signatures = {}
-        for name, spec in artifact.config.signals.items():
-            model = sorted(artifact.models[spec.model].sha256.values()) if spec.model else None
-            gallery = artifact.galleries.get(name)
-            columns = (
-                artifact.config.classes_of(name) if gallery is None else gallery.vectors.round(2)
-            )
-            meaning = (
-                spec.kind,
-                model,
-                spec.input,
-                spec.inputs,
-                spec.output,
-                None if spec.kind == "category" else columns,
-            )
-            signatures[name] = zlib.crc32(json.dumps(to_plain(meaning)).encode())
+        signatures = {name: signature(artifact, name) for name in artifact.config.signals}
         return cls(
             artifact.config,
             artifact.fuser,
@@ -69,23 +54,22 @@ class Description:
         )
 
     def to_json(self) -> str:
-        return json.dumps(to_plain(self), separators=(",", ":"))
+        return json.dumps(to_plain(self, fields_of=fields_to_write), separators=(",", ":"))
 
     @cached_property
     def widths(self) -> list[int]:
         """The floats that each signal takes in a row's `outputs`; 0 for a category."""
         return [m.width if m.width <= MOST_KEPT else 2 * TOP_KEPT + 1 for m in self.fuser.maps]
 
-    def packed(self, signal: int, x: np.ndarray) -> np.ndarray:
-        """Shorten wide outputs (rows, width): top values, their columns, and the rest's level."""
-        if x.shape[1] <= MOST_KEPT:
+    def packed(self, name: str, x: np.ndarray) -> np.ndarray:
+        """Shorten a wide output (width,): its top values, their columns, and the rest's level."""
+        if len(x) <= MOST_KEPT:
             return x
-        top = np.argpartition(-x, TOP_KEPT, axis=1)
-        kept, rest = (np.take_along_axis(x, part, 1) for part in np.split(top, [TOP_KEPT], axis=1))
-        level = rest.mean(axis=1, keepdims=True)
-        if list(self.config.signals.values())[signal].kind in ("logits", "history"):
-            level = log_sum_exp(rest) - np.log(rest.shape[1])
-        return np.hstack((kept, top[:, :TOP_KEPT], level))
+        top, others = np.split(np.argpartition(-x, TOP_KEPT), [TOP_KEPT])
+        level = x[others].mean()
+        if self.config.signals[name].traits.is_log_odds:
+            level = np.logaddexp.reduce(x[others]) - np.log(len(others))
+        return np.hstack((x[top], top, level))
 
     def unpacked(self, rows: Sequence[tuple[str, bytes, str | None]]) -> Outputs:
         """Return the outputs of rows given as their `missing`, `outputs` and `extras` columns."""
@@ -152,7 +136,7 @@ def read_description(connection: sqlite3.Connection, artifact_id: str) -> Descri
         (text,) = connection.execute(
             "SELECT description FROM artifacts WHERE id = ?", [artifact_id]
         ).fetchone()
-        description = from_plain(Description, json.loads(text), array)
+        description = from_plain(Description, json.loads(text), array, from_version_1)
         for signal_map in description.fuser.maps:
             if signal_map.table is not None:  # an empty table has lost its shape in JSON
                 signal_map.table = signal_map.table.reshape(

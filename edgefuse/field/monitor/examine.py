@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from edgefuse.errors import ConfigError
-from edgefuse.field import database
-from edgefuse.field.alarm import Alarm, DriftTest
-from edgefuse.field.description import Description, description_reader, skipped_signals
-from edgefuse.field.reviewed import Stream, read_columns, read_streams
+from edgefuse.field.log import database
+from edgefuse.field.log.description import Description, description_reader, skipped_signals
+from edgefuse.field.log.reviewed import Stream, read_columns, read_streams
+from edgefuse.field.monitor.alarm import Alarm, DriftTest
 from edgefuse.fusion.softmax import top_classes
 from edgefuse.fusion.spread import shifts, spread_of
 from edgefuse.metrics import Reliability, reliability

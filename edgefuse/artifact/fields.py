@@ -1,0 +1,73 @@
+"""The fields that each format version stores, written out apart from today's dataclasses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from edgefuse.config.schema import to_plain
+
+# Released, and so never changed.
+VERSION_1 = {
+    "Artifact": "config fuser rules report models references galleries early_exit corrections "
+    "baseline enrolled_from",
+    "Config": "classes signals prior unknown fusion decision removed",
+    "SignalSpec": "kind model reads input inputs constants state keep_state output place threads "
+    "timeout_ms max_age_s classes gallery period half_life_s missing_value range quality context "
+    "required calibrator trained_prior cost",
+    "InputSpec": "mean std channels layout resize size sample_rate_hz quantised",
+    "Place": "use options model",
+    "SignalCost": "ms permission personal_data",
+    "FusionSpec": "cap min_signals min_quality early_exit pool final",
+    "DecisionSpec": "threshold costs max_error max_miss block_below checks spot_check tasks",
+    "Costs": "ask mistakes other",
+    "Fuser": "log_prior maps terms quality cap offset subsets trust sharpness pool_prior after",
+    "SignalMap": "width owners zero sharpness curve values table period take shares",
+    "Term": "weights offset overlap joint",
+    "Subset": "signals classes",
+    "Rule": "spec thresholds guard_classes guards sets summary",
+    "FitReport": "n_rows data chosen warnings summary fingerprint",
+    "SummaryRow": "name n_rows accuracy_after ece_after accuracy_before ece_before",
+    "ModelRecord": "path sha256",
+    "Reference": "recipes width columns outputs tolerance",
+    "Gallery": "vectors classes",
+    "ExitPlan": "stages doubt_limits class_weights",
+    "Correction": "site task weights offset rules n_rows",
+    "Description": "config fuser calibrated signatures baseline enrolled_from",  # in the audit log
+}
+# Records that version 2 adds, with all of their fields.
+NEW_IN_2: dict[str, str] = {}
+# Fields that version 2 adds to older records, each with the value that a version 1 file is given.
+ADDED_IN_2: dict[str, Any] = {
+    "Artifact.fitted_format": 1,
+}
+
+
+def added_to(record: str) -> dict[str, Any]:
+    """Return the fields that version 2 adds to a record, with their values in version 1."""
+    pairs = ((key.partition("."), value) for key, value in ADDED_IN_2.items())
+    return {name: value for (owner, _, name), value in pairs if owner == record}
+
+
+def stored_fields(record: str) -> list[str]:
+    """Return the fields of a record in the current version."""
+    return [*(VERSION_1.get(record) or NEW_IN_2.get(record, "")).split(), *added_to(record)]
+
+
+def fields_to_write(value: Any) -> list[str]:
+    """Return the fields to store of a dataclass. Any other must still have its default."""
+    record = type(value).__name__
+    names = stored_fields(record)
+    for field in dataclasses.fields(value):
+        if field.init and field.name not in names:
+            make = field.default_factory
+            default = field.default if make is dataclasses.MISSING else make()
+            if to_plain(getattr(value, field.name)) != to_plain(default):
+                raise TypeError(f"{record}.{field.name} would be lost: list it in {__name__}.")
+    return names
+
+
+def from_version_1(record: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return one record of a version 1 file as version 2 has it."""
+    return {**added_to(record), **data}

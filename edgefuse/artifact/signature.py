@@ -1,0 +1,33 @@
+"""What gives a signal's output its meaning, as a hash by which a log is matched to an artifact.
+
+Version 1 logs hold these very hashes, so the keys are written out, and a later one joins the
+hash only where it is set.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from typing import Any
+
+from edgefuse.artifact.contents import Artifact
+from edgefuse.config.schema import to_plain
+
+_INPUT = {"mean": [0.0], "std": [1.0], "channels": "rgb", "layout": "auto", "resize": "stretch"}
+_MORE_INPUT = ("size", "sample_rate_hz", "quantised")
+
+
+def signature(artifact: Artifact, name: str) -> int:
+    """Hash a signal's kind, model, input and columns."""
+    config, spec = artifact.config, artifact.config.signals[name]
+    gallery = artifact.galleries.get(name)
+    columns = config.classes_of(name) if gallery is None else gallery.vectors.round(2)
+    model = sorted(artifact.models[spec.model].sha256.values()) if spec.model else None
+    inputs = _input(spec.input), {key: _input(one) for key, one in spec.inputs.items()}
+    meaning = spec.kind, model, *inputs, spec.output, None if spec.traits.is_category else columns
+    return zlib.crc32(json.dumps(to_plain(meaning)).encode())
+
+
+def _input(spec: Any) -> dict[str, Any]:
+    given = to_plain(spec)
+    return _INPUT | {key: given[key] for key in (*_INPUT, *_MORE_INPUT) if key in given}

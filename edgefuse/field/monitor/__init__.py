@@ -1,0 +1,1 @@
+"""Whether logged decisions are still as reliable as they claim."""
