@@ -176,9 +176,8 @@ class Artifact:
                 members |= {f"models/{i}/{name}": data for name, data in record.contents().items()}
             else:
                 model = Path(record.path).parent.resolve() / Path(record.path).name
-                manifest["models"][key]["path"] = Path(
-                    os.path.relpath(model, target.parent)
-                ).as_posix()
+                relative = Path(os.path.relpath(model, target.parent))
+                manifest["models"][key]["path"] = relative.as_posix()
         content = container.pack({"id": self.id, **manifest}, {container.ARRAYS: arrays, **members})
         container.write_by_rename(target, content)
         return Path(path)

@@ -182,24 +182,19 @@ class LogWriter:
         group: str | None,
     ) -> tuple[Any, ...]:
         """Return one row's columns. `verdict` holds the arguments of `_verdict_of`."""
-        blob, categories = bytearray(), {}
+        blob, categories = bytearray(), dict[str, str]()
         missing = {name for name, cause in verdict[-1] if cause}
         for name, x in outputs:
-            if name not in missing and isinstance(x, str):
-                categories[name] = x
+            if isinstance(x, str):
+                categories |= {name: x} if x else {}  # even if unseen: a later fit may learn it
             elif name not in missing:
                 blob += self._description.packed(name, x).astype(FLOATS, copy=False).tobytes()
         found: dict[str, Any] = {"categories": categories or None, "quality": quality}
         if self._has_history:
             found |= {"time": time_s, "group": group}
         extras = {key: x for key, x in found.items() if x is not None and x == x}
-        return (
-            now_s,
-            confidence,
-            blob,
-            *self._verdict(*verdict),
-            (extras and json.dumps(extras)) or 0,
-        )
+        text = json.dumps(extras) if extras else 0
+        return now_s, confidence, blob, *self._verdict(*verdict), text
 
     def _rows(self, batch: Batch) -> list[tuple[Any, ...]]:
         def column(values: Any) -> Iterable[Any]:
