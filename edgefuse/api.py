@@ -208,11 +208,11 @@ def recalibrate(
         sample = read_sample(data, read)
     else:
         from edgefuse.data import read_data
-        from edgefuse.fitting.sample import Sample
+        from edgefuse.fitting.rows import Rows
 
         dataset = read_data(data, read.config, labelled=True)
         with load(read, place="cpu") as runtime:
-            sample = Sample.of(dataset, runtime.outputs_on(dataset, progress))
+            sample = Rows.of(dataset, runtime.outputs_on(dataset, progress))
     return correction.recalibrate(read, sample, site, read.config.task_named(task))
 
 

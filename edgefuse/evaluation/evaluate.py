@@ -26,8 +26,8 @@ from edgefuse.evaluation.rivals import RIVALS
 from edgefuse.evaluation.scores import Resampler, RowScores, class_scores, score
 from edgefuse.fitting.early_exit import time_ms
 from edgefuse.fitting.findings import has_face_value, raw_fuser
+from edgefuse.fitting.fingerprint import share_fitted_on
 from edgefuse.fitting.rows import random_sample, worst_group
-from edgefuse.fitting.sample import share_fitted_on
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import softmax
 from edgefuse.runtime import Batch, Runtime

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from edgefuse.fitting.face_value import Signal
-from edgefuse.fitting.loss import Targets, by_class, clearly_better, row_losses
+from edgefuse.fitting.categories import Counts, Smoothing
+from edgefuse.fitting.face_value import UnfittedSignal
+from edgefuse.fitting.loss import LogLoss, by_class, clearly_better, row_losses
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import Rows
-from edgefuse.fitting.scaling import class_moves, fit_scaling
-from edgefuse.fitting.tables import Counts, Smoothing
+from edgefuse.fitting.scaling import class_basis, fit_scaling
 from edgefuse.fusion.fuser import LARGEST
 from edgefuse.fusion.maps import SignalMap, log_softmax
 from edgefuse.fusion.softmax import FEW_CLASSES
@@ -50,126 +50,109 @@ class Calibration:
     loss: float = 0.0
 
 
-def choose_form(signal: Signal, s: int, rows: Rows, log_prior: np.ndarray) -> Form:
+def choose_form(signal: UnfittedSignal, rows: Rows, log_prior: np.ndarray) -> Form:
     """Settle what the config leaves open, by cross-validation where forms differ in size."""
-    wanted, x = signal.spec.calibrator, rows.outputs.values[s]
-    if signal.spec.kind == "category":
-        keys = np.full(len(rows), "") if x is None else x
-        counts = Counts(keys, rows, len(log_prior), signal.spec.period)
-        return Form("table", smoothing=counts.choose(log_prior))
+    wanted, x = signal.spec.calibrator, rows.outputs.values[signal.index]
+    traits = signal.spec.traits
+    if traits.is_category:
+        return Form("table", smoothing=Counts(signal, rows).choose(log_prior))
     if wanted == "none":
         return Form("none")
-    is_plain = wanted == "temperature" or signal.spec.kind in ("embedding", "history")
+    is_plain = wanted == "temperature" or traits.has_gallery or traits.is_memory
     form = Form("temperature" if is_plain and wanted != "platt" else "platt")
-    if x is None or (wanted == "temperature" and signal.spec.kind != "probabilities"):
+    if x is None or (wanted == "temperature" and not traits.is_probability):
         return form
-    rows = rows.take(np.flatnonzero(rows.outputs.present[:, s] & signal.knows[rows.labels]))
+    rows = rows.take(rows.outputs.present[:, signal.index] & signal.knows[rows.labels])
     if not len(rows):
         return form
     rows = rows.thinned(max(1000, _CHOICE_VALUES // len(log_prior)))
-    if signal.spec.kind == "probabilities":
+    if traits.is_probability:
         tried = (replace(form, zero=zero) for zero in _ZEROS)
-        form = min(tried, key=lambda f: calibrate(signal, s, f, rows, log_prior).loss)
-    may_bend = wanted == "auto" and signal.spec.kind != "history" and len(rows) >= 50
-    return (
-        _choose_curve(signal, s, form, rows, log_prior)
-        if may_bend or wanted == "isotonic"
-        else form
-    )
+        form = min(tried, key=lambda f: calibrate(signal, f, rows, log_prior).loss)
+    if wanted == "isotonic" or (wanted == "auto" and not traits.is_memory and len(rows) >= 50):
+        return _choose_curve(signal, form, rows, log_prior)
+    return form
 
 
-def calibrate(signal: Signal, s: int, form: Form, rows: Rows, log_prior: np.ndarray) -> Calibration:
-    """Fit the signal with index `s`, holding the log prior as a fixed offset."""
-    x, nothing = rows.outputs.values[s], np.zeros(len(log_prior), np.float32)
+def calibrate(signal: UnfittedSignal, form: Form, rows: Rows, log_prior: np.ndarray) -> Calibration:
+    """Fit one signal, holding the log prior as a fixed offset."""
+    x, nothing = rows.outputs.values[signal.index], np.zeros(len(log_prior), np.float32)
     if form.smoothing is not None:
-        keys = np.full(len(rows), "") if x is None else x
-        counts = Counts(keys, rows, len(log_prior), signal.spec.period)
-        return Calibration(counts.map(form.smoothing), 1.0, nothing)
+        return Calibration(Counts(signal, rows).map(form.smoothing), 1.0, nothing)
     if form.name == "none":
         return Calibration(signal.map, *signal.face_value(log_prior))
     signal_map = replace(signal.map, zero=form.zero or signal.map.zero)
-    usable = rows.outputs.present[:, s] & signal.knows[rows.labels]
+    usable = rows.outputs.present[:, signal.index] & signal.knows[rows.labels]
     if x is None or not usable.any():
         return Calibration(signal_map, 0.0, nothing)
-    if not usable.all():
-        x, rows = x[usable], rows.take(np.flatnonzero(usable))
-    known = np.flatnonzero(signal.knows)
-    targets = Targets.of(rows, log_softmax(log_prior[known]))
-    targets.labels = np.searchsorted(known, rows.labels)
-    fitted = _fit_line(signal, form, signal_map, x, targets)
+    x, known = x if usable.all() else x[usable], np.flatnonzero(signal.knows)
+    labels = np.searchsorted(known, rows.labels[usable])
+    log_loss = LogLoss.of(labels, rows.weights[usable], log_softmax(log_prior[known]))
+    fitted = _fit_line(signal, form, signal_map, x, log_loss)
     if form.name == "isotonic" and fitted.scale:
-        fitted = _fit_curve(signal, form, fitted, x, targets)
+        fitted = _fit_curve(signal, form, fitted, x, log_loss)
     nothing[known] = fitted.offset
     return replace(fitted, offset=nothing)
 
 
-def _features(signal: Signal, signal_map: SignalMap, x: np.ndarray) -> np.ndarray:
+def _features(signal: UnfittedSignal, signal_map: SignalMap, x: np.ndarray) -> np.ndarray:
     """Return features (known classes, rows)."""
-    whole = signal_map.take is not None and np.array_equal(
-        signal_map.take, np.arange(signal_map.n_columns)
-    )
+    whole = np.array_equal(signal_map.take, np.arange(signal_map.n_columns))  # type: ignore[arg-type]
     features = (replace(signal_map, take=None) if whole else signal_map).features(x)
     return by_class(features if signal.knows.all() else features[:, signal.knows])
 
 
 def _fit_line(
-    signal: Signal, form: Form, signal_map: SignalMap, x: np.ndarray, targets: Targets
+    signal: UnfittedSignal, form: Form, signal_map: SignalMap, x: np.ndarray, log_loss: LogLoss
 ) -> Calibration:
-    features, seen = _features(signal, signal_map, x), targets.seen
-    shift, offset, moves = (
-        np.zeros(len(seen), np.float32),
-        0 * targets.log_prior,
-        [np.zeros((len(seen), 0))],
-    )
+    features, seen = _features(signal, signal_map, x), log_loss.seen
+    shift, offset, bases = 0 * log_loss.log_prior, 0 * log_loss.log_prior, []
     if signal.log_trained_prior is not None:
         shift = signal.log_trained_prior[signal.knows]
-    elif signal.holds_prior:
+    elif signal.spec.traits.holds_prior:
         # The prior inside the output starts as that of the rows, and is fitted from there.
-        inside = np.where(seen, targets.log_prior - targets.log_prior[seen].mean(), 0)
-        offset, moves = -inside, [inside[:, None]]
-    elif signal.spec.kind != "history":
+        inside = np.where(seen, log_loss.log_prior - log_loss.log_prior[seen].mean(), 0)
+        offset, bases = -inside, [inside[:, None]]
+    elif not signal.spec.traits.is_memory:
         # A raw value's level says nothing, except against a column that the signal lacks.
-        speaks = (
-            (signal_map.take >= 0)[signal.knows] if signal_map.take is not None else seen | True
-        )
+        speaks = seen | True if signal_map.take is None else (signal_map.take >= 0)[signal.knows]
         shift = (speaks * features[speaks].mean(dtype=np.float64)).astype(np.float32)
-        moves = [] if speaks.all() else [5.0 * ~speaks[:, None]]
-        moves.append(np.zeros((len(seen), 0)))
+        bases = [] if speaks.all() else [5.0 * ~speaks[:, None]]
     if form.name != "temperature" and len(seen) <= FEW_CLASSES:
-        moves.append(class_moves(seen))
+        bases.append(class_basis(seen))
     if shift.any():
         features = features - shift[:, None]
     if not np.abs(features[:, :: max(1, features.shape[1] // 50)]).max() < LARGEST**0.5:
         features = np.clip(features, -(LARGEST**0.5), LARGEST**0.5)
-    scale, moved, loss = fit_scaling(
-        features, targets, targets.log_prior + offset, np.hstack(moves)
-    )
-    return Calibration(signal_map, scale, offset + moved - scale * shift, loss)
+    scale, bias, loss = fit_scaling(features, log_loss, log_loss.log_prior + offset, bases)
+    return Calibration(signal_map, scale, offset + bias - scale * shift, loss)
 
 
 def _fit_curve(
-    signal: Signal, form: Form, line: Calibration, x: np.ndarray, targets: Targets
+    signal: UnfittedSignal, form: Form, line: Calibration, x: np.ndarray, log_loss: LogLoss
 ) -> Calibration:
-    """Bend the straight line into one that rises, or falls, by a fitted amount between knots."""
+    """Bend the line into a monotone linear spline, a smooth kind of isotonic regression."""
     signal_map, slope = line.map, line.scale
-    if signal.holds_prior:  # logits have no level of their own until they are log-probabilities
+    if signal.spec.traits.holds_prior:  # softmax is shift-invariant, so bend log-probabilities
         signal_map, slope = replace(signal_map, sharpness=slope), 1.0
     columns = replace(signal_map, take=None).features(x)
-    at_label = _features(signal, signal_map, x)[targets.labels, np.arange(len(x))]
+    at_label = _features(signal, signal_map, x)[log_loss.labels, np.arange(len(x))]
     # Knots follow the usual values and each class's own, however few its rows or many the classes.
     parts = (
         [columns, at_label]
         if columns.shape[1] > 1
-        else [columns[targets.labels == k] for k in np.unique(targets.labels)]
+        else [columns[log_loss.labels == k] for k in np.unique(log_loss.labels)]
     )
     pool = np.concatenate([np.quantile(part, np.linspace(0, 1, 101)) for part in parts])
-    inner = np.quantile(pool, np.linspace(0, 1, _CURVE_POINTS).clip(_TAIL, 1 - _TAIL))
+    inner = np.quantile(pool, np.linspace(0, 1, _CURVE_POINTS).clip(_TAIL, 1 - _TAIL)).astype(
+        np.float32
+    )
     knots = np.unique(np.r_[pool.min(), inner, pool.max()].astype(np.float32))
     if len(knots) < 2:
         return line
     straight = np.minimum(abs(slope) * np.diff(knots.astype(np.float64)), 1e3).astype(np.float32)
     if columns.shape[1] == 1:  # few rows lie in the tails, so those must earn any further rise
-        in_tail = (knots[1:] <= inner[0]) | (knots[:-1] >= inner[-1].astype(np.float32))
+        in_tail = (knots[1:] <= inner[0]) | (knots[:-1] >= inner[-1])
         straight = np.minimum(straight, np.where(in_tail, _TAIL_RISE, _MOST_RISE), dtype=np.float32)
     sign = np.float32(np.sign(slope))
 
@@ -181,35 +164,33 @@ def _fit_curve(
     base = np.tensordot(straight, patterns, 1)
     as_line = line.scale * _features(signal, line.map, x) + line.offset[:, None]
     offset = np.median(as_line - base - (as_line - base).mean(axis=0), axis=1)
-    base += (targets.log_prior + offset).astype(np.float32)[:, None]
-    regression = Regression(targets, base, patterns, np.ones((1, len(x)), np.float32))
+    base += (log_loss.log_prior + offset).astype(np.float32)[:, None]
+    regression = Regression(log_loss, base, patterns)
     is_pair = len(base) == 2 or signal.stranger is not None
     loss = regression.fit(0.01 if is_pair else 6.0, form.stiffness, (_LEAST_RISE - 1) * straight)
-    return Calibration(
-        curved(straight + regression.amounts), 1.0, offset + regression.weights[:, 0], loss
-    )
+    offset = offset + regression.weights[:, 0]
+    return Calibration(curved(straight + regression.amounts), 1.0, offset, loss)
 
 
-def _choose_curve(signal: Signal, s: int, line: Form, rows: Rows, log_prior: np.ndarray) -> Form:
+def _choose_curve(signal: UnfittedSignal, line: Form, rows: Rows, log_prior: np.ndarray) -> Form:
     curves = [replace(line, name="isotonic", stiffness=stiffness) for stiffness in _STIFFNESSES]
     # One raw value always gets a curve: its log-odds are seldom straight, and a line would run on
     # to certainty once a sensor drifts past anything that was seen.
     is_forced = signal.spec.calibrator == "isotonic" or (
-        signal.map.width == 1 and not signal.holds_prior
+        signal.map.width == 1 and not signal.spec.traits.holds_prior
     )
     if len(rows) < 10:
         return curves[1]
     if not is_forced:
-        straight, bent = (calibrate(signal, s, f, rows, log_prior).loss for f in (line, curves[-1]))
+        straight, bent = (calibrate(signal, f, rows, log_prior).loss for f in (line, curves[-1]))
         if bent > (1 - _LEAST_CURVE_GAIN) * straight - 2:
             return line
 
     def held_out(form: Form) -> np.ndarray:
         losses = np.empty(len(rows))
-        for fold in range(rows.folds.max() + 1):
-            own, rest = np.flatnonzero(rows.folds == fold), np.flatnonzero(rows.folds != fold)
-            fitted = calibrate(signal, s, form, rows.take(rest), log_prior)
-            x = rows.outputs.values[s]
+        for own, rest in rows.splits:
+            fitted = calibrate(signal, form, rows.take(rest), log_prior)
+            x = rows.outputs.values[signal.index]
             assert x is not None
             scores = fitted.scale * fitted.map.features(x[own]) + fitted.offset + log_prior
             losses[own] = row_losses(np.where(signal.knows, scores, -np.inf), rows.labels[own])
@@ -223,7 +204,7 @@ def _choose_curve(signal: Signal, s: int, line: Form, rows: Rows, log_prior: np.
         form
         for form in curves
         if totals[form] < totals[least] + 2
-        or not clearly_better(losses[least], losses[form], replace(rows, groups=None), 0)
+        or not clearly_better(losses[least], losses[form], replace(rows, cluster=None), 0)
     )
     if is_forced:
         return best

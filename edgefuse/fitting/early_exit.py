@@ -11,7 +11,7 @@ import numpy as np
 
 from edgefuse.backends.model import Model
 from edgefuse.config.spec import Config
-from edgefuse.fitting.held_out import HeldOut
+from edgefuse.fitting.rows import HeldOut
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.rule import ACT, DecisionPolicy
 from edgefuse.fusion.softmax import capped_softmax
@@ -35,18 +35,18 @@ def signal_costs_ms(
 
 
 def fit_early_exit(
-    config: Config, held: HeldOut, judge: DecisionPolicy, costs_ms: np.ndarray
+    config: Config, held: HeldOut, policy: DecisionPolicy, costs_ms: np.ndarray
 ) -> tuple[ExitPlan, str]:
     """Return the cheapest plan found that changes few enough decisions, and a line about it."""
     specs = list(config.signals.values())
-    runnable = [s for s, spec in enumerate(specs) if spec.kind != "history"]
+    runnable = [s for s, spec in enumerate(specs) if not spec.traits.is_memory]
     costs = costs_ms if costs_ms.any() else np.isin(range(len(specs)), runnable).astype(float)
     first = tuple(s for s in runnable if not costs[s] or specs[s].required)
     search = _Search(
-        held.at_most(max(2000, _MOST_VALUES // len(config.classes))), judge, costs, first, runnable
+        held.at_most(max(2000, _MOST_VALUES // len(config.classes))), policy, costs, first, runnable
     )
     order = sorted((s for s in runnable if s not in first), key=search.cost_per_answer)
-    best, n_tried = search.outcome(order), 0
+    best, n_tried = search.candidate(order), 0
     moves = [(i, j) for i in range(len(order)) for j in range(i)]
     improved = True
     while improved and n_tried < _MOST_ORDERS:
@@ -55,7 +55,7 @@ def fit_early_exit(
             moved = order[:source] + order[source + 1 :]
             moved.insert(target, order[source])
             n_tried += 1
-            if (found := search.outcome(moved)).cost < 0.995 * best.cost:
+            if (found := search.candidate(moved)).cost < 0.995 * best.cost:
                 best, order, improved = found, moved, True
     names, unit = list(config.signals), "time" if costs_ms.any() else "work"
     stages = " > ".join(" + ".join(names[s] for s in stage) for stage in best.plan.stages)
@@ -66,7 +66,7 @@ def fit_early_exit(
 
 
 @dataclass
-class _Outcome:
+class _Candidate:
     plan: ExitPlan
     cost: float  # as a share of running everything
     changed: float  # the share of labels
@@ -77,13 +77,13 @@ class _Search:
     def __init__(
         self,
         held: HeldOut,
-        judge: DecisionPolicy,
+        policy: DecisionPolicy,
         costs: np.ndarray,
         first: tuple[int, ...],
         runnable: list[int],
     ) -> None:
-        self._held, self._judge, self._first = held, judge, first
-        self._budget = judge.config.fusion.early_exit or 0.0
+        self._held, self._policy, self._first = held, policy, first
+        self._budget = policy.config.fusion.early_exit or 0.0
         rarity = np.exp(-held.fusers[0].log_prior) / held.fusers[0].n_classes
         self._class_weights = np.where(rarity > 1.5, rarity, 1).astype(np.float32)
         self._costs = held.rows.outputs.present * costs  # an absent reading costs nothing
@@ -98,7 +98,7 @@ class _Search:
         labels = self._decided(frozenset((*self._first, signal)))[0]
         return self._costs[:, signal].sum() / ((labels == self._labels).sum() + 1) ** 2
 
-    def outcome(self, order: Sequence[int]) -> _Outcome:
+    def candidate(self, order: Sequence[int]) -> _Candidate:
         """Find the most lenient stopping rule for this order that keeps within the budget."""
         stages = [stage for stage in (self._first, *((s,) for s in order)) if stage]
         so_far = [
@@ -126,16 +126,16 @@ class _Search:
                 float((acts[stop, rows] != self._acts).mean()),
             )
         limits = (best[0] * np.maximum(leeway[:-1], 1e-9)).astype(np.float32)
-        return _Outcome(ExitPlan(tuple(stages), limits, self._class_weights), *best[1:])
+        return _Candidate(ExitPlan(tuple(stages), limits, self._class_weights), *best[1:])
 
     def _decide(self, signals: frozenset[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's label, whether it acts, and its doubt, with only these signals."""
         outputs = self._held.rows.outputs
         outputs = outputs.only(np.isin(range(len(outputs.values)), list(signals)))
         scores, used = self._held.scores(outputs)
-        trust, cap = outputs.trust(used), self._held.fusers[0].cap
-        labels, _, codes = self._judge.judge(
-            capped_softmax(scores, cap), scores, trust, self._available
+        quality, cap = outputs.trust(used), self._held.fusers[0].cap
+        labels, _, codes = self._policy.judge(
+            capped_softmax(scores, cap), scores, quality, self._available
         )
         doubt = ExitPlan((), np.zeros(0), self._class_weights).doubt(scores)
         return labels, codes == ACT, np.where(labels < 0, np.inf, doubt)

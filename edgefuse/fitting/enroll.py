@@ -116,9 +116,10 @@ def _rebuilt(
     new_place = np.full(len(old.classes) + 1, -1, np.int32)  # the last entry keeps -1 as it is
     new_place[index[index >= 0]] = np.flatnonzero(index >= 0)
     for s, (name, spec) in enumerate(old.signals.items()):
-        has_columns = spec.kind in ("logits", "probabilities", "scores")
-        signals[name] = replace(spec, classes=old.classes_of(name)) if has_columns else spec
-        if spec.kind == "history":  # its columns are the classes, whatever those are now
+        signals[name] = (
+            replace(spec, classes=old.classes_of(name)) if spec.traits.per_class else spec
+        )
+        if spec.traits.is_memory:  # its columns are the classes, whatever those are now
             take = maps[s].take
             maps[s] = replace(
                 maps[s], width=len(classes), take=new_place[slice(-1) if take is None else take]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _COSINE_SCALE, _COSINE_MATCH = 20.0, 0.5
 
 
 @dataclass
-class Signal:
+class UnfittedSignal:
     """A signal before any fitting.
 
     Attributes
@@ -31,25 +32,20 @@ class Signal:
     log_trained_prior : (classes,), as declared; 0 outside `knows`
     """
 
-    name: str
+    index: int
     spec: SignalSpec
     map: SignalMap
     knows: np.ndarray
     stranger: int | None
     log_trained_prior: np.ndarray | None
 
-    @property
-    def holds_prior(self) -> bool:
-        """Whether the output is a belief, with some prior already inside it."""
-        return self.spec.kind in ("logits", "probabilities")
-
     def face_value(self, log_prior: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the scale and offset (classes,) that take the features at their word."""
         offset = np.zeros(len(log_prior), np.float32)
-        if self.holds_prior:
+        if self.spec.traits.holds_prior:
             inside = log_prior if self.log_trained_prior is None else self.log_trained_prior
             offset -= inside * self.knows
-        scale = _COSINE_SCALE if self.spec.kind == "embedding" else 1.0
+        scale = _COSINE_SCALE if self.spec.traits.has_gallery else 1.0
         if self.stranger is not None:
             offset[self.stranger] = scale * _COSINE_MATCH
         return scale, offset
@@ -64,76 +60,73 @@ def uncalibrated_fuser(
     the size of its gallery.
     """
     signals = describe(config, widths, galleries)
-    log_prior = log_shares(config.prior or "flat", config.classes)
-    terms = []
-    for signal in signals:
-        scale, offset = signal.face_value(log_prior)
-        overlap = np.zeros(len(signals), np.float32)
-        terms.append(Term(np.full_like(log_prior, scale), offset, overlap))
-    maps = [signal.map for signal in signals]
-    return compact(assemble(config, signals, log_prior, maps, terms, 0.999))
+    log_prior = declared_log_prior(config.prior or "flat", config.classes)
+    no_overlap = np.zeros(len(signals), np.float32)
+    terms = [
+        Term(np.full_like(log_prior, scale), offset, no_overlap)
+        for scale, offset in (signal.face_value(log_prior) for signal in signals)
+    ]
+    return compact(build_fuser(config, signals, log_prior, [s.map for s in signals], terms))
 
 
-def assemble(
+def build_fuser(
     config: Config,
-    signals: Sequence[Signal],
+    signals: Sequence[UnfittedSignal],
     log_prior: np.ndarray,
     maps: Sequence[SignalMap],
     terms: Sequence[Term],
-    default_cap: float,
+    **fitted: Any,
 ) -> Fuser:
-    """Return a fuser with these parameters, and with what the config fixes."""
+    """Return a fuser with these parameters; the config gives the fields that `fitted` does not."""
     known = [tuple(np.flatnonzero(signal.knows).tolist()) for signal in signals]
-    return Fuser(
-        log_prior.astype(np.float32),
-        tuple(maps),
-        tuple(terms),
-        np.array([signal.spec.quality for signal in signals], np.float32),
-        config.fusion.cap or default_cap,
-        subsets=subsets_for(known, len(log_prior)),
-        sharpness=np.ones(2, np.float32) if config.fusion.pool == "linear" else None,
-    )
+    declared: dict[str, Any] = {
+        "quality": np.array([signal.spec.quality for signal in signals], np.float32),
+        "cap": config.fusion.cap or 0.999,
+        "subsets": subsets_for(known, len(log_prior)),
+        "sharpness": np.ones(2, np.float32) if config.fusion.pool == "linear" else None,
+    }
+    return Fuser(log_prior.astype(np.float32), tuple(maps), tuple(terms), **declared | fitted)
 
 
 def describe(
     config: Config, widths: Sequence[int], galleries: Mapping[str, Gallery]
-) -> list[Signal]:
+) -> list[UnfittedSignal]:
     """Return each signal's columns and declared prior, laid out by the config's classes."""
     index = {name: k for k, name in enumerate(config.classes)}
     return [
-        _describe(config, name, width, galleries.get(name), index)
-        for name, width in zip(config.signals, widths, strict=True)
+        _describe(config, s, name, widths[s], galleries.get(name), index)
+        for s, name in enumerate(config.signals)
     ]
 
 
-def log_shares(
-    shares: str | dict[str, float] | Sequence[float], names: Sequence[str]
+def declared_log_prior(
+    prior: str | dict[str, float] | Sequence[float], names: Sequence[str]
 ) -> np.ndarray:
-    """Return a declared prior as log shares, float32 in the order of `names`."""
-    if isinstance(shares, dict):
-        shares = [shares[name] for name in names]
-    logs = np.zeros(len(names)) if isinstance(shares, str) else np.log(shares)
+    """Return a declared prior as logarithms, float32 in the order of `names`."""
+    if isinstance(prior, dict):
+        prior = [prior[name] for name in names]
+    logs = np.zeros(len(names)) if isinstance(prior, str) else np.log(prior)
     return log_softmax(logs).astype(np.float32)
 
 
 def _describe(
-    config: Config, name: str, width: int, gallery: Gallery | None, index: dict[str, int]
-) -> Signal:
+    config: Config, s: int, name: str, width: int, gallery: Gallery | None, index: dict[str, int]
+) -> UnfittedSignal:
     spec, n_classes = config.signals[name], len(index)
-    everything = np.ones(n_classes, bool)
-    if spec.kind == "category":
+    if spec.traits.is_category:
         # With no rows to learn from, every value is one that has not been seen.
         table = np.zeros((0, n_classes), np.float32)
-        return Signal(name, spec, SignalMap(0, table=table), everything, None, None)
+        return UnfittedSignal(
+            s, spec, SignalMap(0, table=table), np.ones(n_classes, bool), None, None
+        )
 
     names = config.classes_of(name)
-    matches = spec.kind in ("scores", "embedding") and config.unknown is not None
     columns = np.array([index.get(own, -1) for own in names])  # -1 for a removed class
     if gallery is not None:
         signal_map = comparing(SignalMap(width), gallery, n_classes)
         columns = np.unique(gallery.classes)
     elif width == len(names) or (width, len(names)) == (1, 2):
-        zero = FACE_ZERO if spec.kind == "probabilities" else None
+        zero = FACE_ZERO if spec.traits.is_probability else None
         speaks_for = columns[1:] if width == 1 and zero is None else columns
         signal_map = SignalMap(width, zero=zero, take=placement(speaks_for, n_classes))
     else:
@@ -143,11 +136,14 @@ def _describe(
         )
 
     knows, stranger = placement(columns, n_classes) >= 0, None
-    if matches and not knows[index[config.unknown or ""]]:
-        stranger = index[config.unknown or ""]
+    if spec.traits.can_match and config.unknown and not knows[index[config.unknown]]:
+        stranger = index[config.unknown]
         knows[stranger] = True
     inside = None
     if spec.trained_prior is not None:
         inside = np.zeros(n_classes, np.float32)
-        inside[columns[columns >= 0]] = log_shares(spec.trained_prior, names)[columns >= 0]
-    return Signal(name, spec, signal_map, knows, stranger, inside)
+        inside[columns[columns >= 0]] = declared_log_prior(spec.trained_prior, names)[columns >= 0]
+    elif spec.calibrator == "none" and config.prior is not None:
+        # An uncalibrated output is taken at its word under the prior that will apply.
+        inside = declared_log_prior(config.prior, config.classes) * knows
+    return UnfittedSignal(s, spec, signal_map, knows, stranger, inside)

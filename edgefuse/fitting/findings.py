@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +11,40 @@ from edgefuse import metrics
 from edgefuse.artifact import SummaryRow
 from edgefuse.config.spec import Config, FusionSpec
 from edgefuse.data.dataset import listed
+from edgefuse.errors import DataError
 from edgefuse.fitting.face_value import uncalibrated_fuser
 from edgefuse.fitting.fuse import FusionFit
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.outputs import any_in_row
+from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import top_classes
+from edgefuse.runtime.signals import not_probabilities
 
 FUSED = "(fused)"
 _MOST_VALUES = 1_000_000
 _ENOUGH_ROWS = 100
+
+
+def check_kinds(config: Config, outputs: Outputs, where: Callable[[int], str]) -> None:
+    """Refuse outputs that cannot be what their `kind` says. `where` names a row."""
+    for (name, spec), x in zip(config.signals.items(), outputs.values, strict=True):
+        if x is None or not spec.traits.is_probability or not (wrong := not_probabilities(x)).any():
+            continue
+        outside = ((x < 0) | (x > 1.001)).any(axis=1)
+        row = int((outside if outside.any() else wrong).argmax())
+        if outside.any():
+            found = f"values from {x[row].min():g} to {x[row].max():g}"
+            remedy = (
+                "If they come before a softmax, declare `kind: logits`; otherwise `kind: scores`."
+            )
+        else:
+            found = f"values that sum to {x[row].sum():.3g}"
+            remedy = "For independent sigmoids, declare `kind: scores`."
+        raise DataError(
+            f"{where(row)}: the signal {name!r} is declared `probabilities` but has {found}. "
+            f"{remedy}"
+        )
 
 
 def raw_fuser(config: Config, widths: Sequence[int], galleries: Mapping[str, Gallery]) -> Fuser:
@@ -34,14 +57,9 @@ def raw_fuser(config: Config, widths: Sequence[int], galleries: Mapping[str, Gal
 
 def has_face_value(config: Config, raw: Fuser) -> list[bool]:
     """Return whether each signal, then their product, claims anything before it is fitted."""
-    kinds = [spec.kind for spec in config.signals.values()]
-    is_raw_value = [
-        kind == "scores" and m.width == 1 for kind, m in zip(kinds, raw.maps, strict=True)
-    ]
-    each = [
-        not (lone or kind in ("category", "history"))
-        for kind, lone in zip(kinds, is_raw_value, strict=True)
-    ]
+    pairs = [(spec.traits, m) for spec, m in zip(config.signals.values(), raw.maps, strict=True)]
+    is_raw_value = [t.per_class and not t.holds_prior and m.width == 1 for t, m in pairs]
+    each = [t.holds_prior or t.has_gallery or (t.per_class and m.width > 1) for t, m in pairs]
     return [*each, any(each) and not any(is_raw_value)]
 
 
@@ -77,10 +95,8 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
             f"and confidence is capped at {fit.fuser.cap:.1%}. Aim for "
             f"{max(300, min(30 * n_classes, 3000))} or more."
         )
-    if unseen := [
-        config.classes[k]
-        for k in np.flatnonzero(np.bincount(rows.labels, minlength=n_classes) == 0)
-    ]:
+    counts = np.bincount(rows.labels, minlength=n_classes)
+    if unseen := [config.classes[k] for k in np.flatnonzero(counts == 0)]:
         warnings.append(
             f"No fit rows for {len(unseen)} of {n_classes} classes: {listed(unseen, 10)}. They can "
             "still be chosen, but nothing has tested their calibration."
@@ -92,13 +108,9 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
             warnings.append(
                 f"The signal {name!r} is missing on every fit row, so it carries no weight."
             )
-        elif (
-            row is None
-            or row.accuracy_before is None
-            or spec.kind not in ("logits", "probabilities")
-        ):
+        elif row is None or row.accuracy_before is None or not spec.traits.holds_prior:
             continue
-        elif spec.kind == "logits" and _is_softmax(rows.outputs.values[s]):
+        elif spec.traits.is_log_odds and _is_softmax(rows.outputs.values[s]):
             warnings.append(
                 f"The signal {name!r} is declared `logits`, but its outputs sum to 1. Declare "
                 "`kind: probabilities`, which calibrates them better."

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, choose_form
 from edgefuse.fitting.class_terms import ClassTerms, with_matrices, with_offsets
-from edgefuse.fitting.face_value import Signal, log_shares
-from edgefuse.fitting.held_out import HeldOut
-from edgefuse.fitting.loss import Targets, by_class, clearly_better, row_losses
-from edgefuse.fitting.rows import Rows, SignalDropout, smoothed_log_prior
-from edgefuse.fitting.scaling import class_moves, fit_scaling
-from edgefuse.fitting.terms import TermFit
+from edgefuse.fitting.face_value import UnfittedSignal, build_fuser, declared_log_prior
+from edgefuse.fitting.loss import LogLoss, by_class, clearly_better, row_losses
+from edgefuse.fitting.rows import HeldOut, Rows, SignalDropout, smoothed_log_prior
+from edgefuse.fitting.scaling import class_basis, fit_scaling
+from edgefuse.fitting.terms import PlainFit
 from edgefuse.fitting.trust import fit_trust
 from edgefuse.fusion.classes import compact
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.softmax import FEW_CLASSES
 
 _PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
-_SLACK = 5.0  # nats, so that a few errors cannot swing a ratio
-_LEAST_PLAIN_GAIN = 0.015  # with less, rows are too few for a richer form to be worth trying
+_SLACK = 5.0  # of total log loss, so that a few errors cannot swing a ratio
+_LEAST_LEAN_GAIN = 0.015  # with less, rows are too few for a richer form to be worth trying
 _CHECK_VALUES = 2_000_000
 _TRIAL_VALUES = 100_000
 
@@ -57,104 +57,89 @@ class _Choice:
 
 def fit_fusion(
     config: Config,
-    signals: Sequence[Signal],
+    signals: Sequence[UnfittedSignal],
     rows: Rows,
-    *,
+    progress: Callable[[float], None],
     every_row: bool = True,
-    progress: Callable[[float], None] = lambda share: None,
 ) -> FusionFit:
     """Fit every signal's calibration and the weights between them.
 
     Without `every_row`, a fit that has nothing to choose holds out only a sample of the rows.
     """
     names, n_classes = list(config.signals), len(config.classes)
-    log_prior = smoothed_log_prior(rows.labels, rows.weights, n_classes)
-    forms = [choose_form(signal, s, rows, log_prior) for s, signal in enumerate(signals)]
+    log_prior = smoothed_log_prior(rows, n_classes)
+    forms = [choose_form(signal, rows, log_prior) for signal in signals]
     progress(0.15)
-    whole = TermFit(config, signals, forms, rows)
-    has_choices = bool(with_offsets(whole)) or len(names) > 1 or config.fusion.final != "none"
-    splits = _splits(
-        rows, None if every_row or has_choices else max(500, _TRIAL_VALUES // n_classes)
-    )
-    parts = []
-    for i, (_, rest) in enumerate(splits):
-        parts.append(TermFit(config, signals, forms, rows.take(rest), whole))
-        progress(0.25 + 0.25 * (i + 1) / len(splits))
+    whole, splits = PlainFit(config, signals, forms, rows), rows.splits
+    has_final = config.fusion.final != "none"
+    has_choices = bool(with_offsets(whole)) or len(names) > 1 or has_final
+    most = max(500, _TRIAL_VALUES // n_classes)
+    if not (every_row or has_choices) and len(rows) > 2 * most:
+        own, rest = splits[0]
+        splits = [(own[:: -(-len(own) // most)], rest[:: -(-len(rest) // most)])]
+    parts = [PlainFit(config, signals, forms, rows.take(rest), whole) for _, rest in splits]
     held = [rows.take(own) for own, _ in splits]
+    progress(0.4)
 
-    choice = _choose_terms(whole, parts, held, progress)
-    fusers = [*choice.fusers, whole.simple]
-    if choice.penalty is not None:
-        fusers[-1] = ClassTerms(whole, choice.is_rich).fuser(choice.penalty)
-    chosen = _describe(config, forms, whole, choice)
-    if len(names) > 1 and whole.simple.is_linear and len(rows) >= 100:
-        trust = fit_trust(list(zip(held, fusers, strict=False)), names)
-        if trust is not None:
-            fusers = [replace(fuser, trust=trust) for fuser in fusers]
-            chosen["fusion"] += ", scaled by entropy and agreement"
-    if config.fusion.final != "none":
-        fusers = _with_final_step(config, held, fusers)
-        chosen["fusion"] += f", then {Form(config.fusion.final)}"
+    choice, trust = _choose_terms(whole, parts, held, progress), None
+    if len(names) > 1 and whole.fuser.is_linear and len(rows) >= 100:
+        trust = fit_trust(list(zip(held, choice.fusers, strict=True)), names)
+    if has_final:
+        scale, bias = _fit_final(whole, held, [replace(f, trust=trust) for f in choice.fusers])
     progress(1.0)
 
-    *fold_fusers, fuser = (_as_deployed(config, signals, fuser, len(rows)) for fuser in fusers)
-    held_out = HeldOut.of(rows, [own for own, _ in splits], fold_fusers)
-    return FusionFit(fuser, held_out, chosen, [c.scale for c in whole.calibrations])
+    def deployed(terms: Fuser) -> Fuser:
+        """Join what was fitted to the config's prior, qualities and cap."""
+        prior = (
+            declared_log_prior(config.prior, config.classes) if config.prior else terms.log_prior
+        )
+        cap = config.fusion.cap or (len(rows) + 1) / (len(rows) + 2)  # Laplace's rule of succession
+        pool: dict[str, Any] = {
+            "sharpness": terms.sharpness,
+            "offset": terms.offset,
+            "trust": trust,
+            "cap": cap,
+        }
+        if has_final:
+            pool["offset"] = bias / scale + (0 if terms.offset is None else terms.offset)
+        fuser = build_fuser(config, signals, prior, terms.maps, terms.terms, **pool)
+        if has_final:
+            fuser = fuser.compose(np.full_like(prior, scale), (1 - scale) * prior)
+        return compact(fuser)
 
-
-def _as_deployed(config: Config, signals: Sequence[Signal], fuser: Fuser, n_rows: int) -> Fuser:
-    """Swap the prior of the rows for the declared one, and apply the config's qualities and cap."""
-    log_prior = (
-        fuser.log_prior if config.prior is None else log_shares(config.prior, config.classes)
+    best = (
+        ClassTerms(whole, choice.is_rich).fuser(choice.penalty) if choice.penalty else whole.fuser
     )
-    terms = tuple(
-        # An uncalibrated output is taken at its word under the prior that will apply.
-        replace(term, offset=signal.face_value(log_prior)[1])
-        if signal.spec.calibrator == "none"
-        else term
-        for signal, term in zip(signals, fuser.terms, strict=True)
+    return FusionFit(
+        deployed(best),
+        HeldOut.of(rows, [own for own, _ in splits], [deployed(f) for f in choice.fusers]),
+        _describe(whole, choice, trust is not None),
+        [calibration.scale for calibration in whole.calibrations],
     )
-    quality = np.array([signal.spec.quality for signal in signals], np.float32)
-    cap = config.fusion.cap or (n_rows + 1) / (n_rows + 2)
-    return compact(replace(fuser, log_prior=log_prior, terms=terms, quality=quality, cap=cap))
-
-
-def _splits(rows: Rows, most: int | None) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return each fold's rows and the others; or one such pair, of `most` rows each."""
-    splits = [
-        (np.flatnonzero(rows.folds == fold), np.flatnonzero(rows.folds != fold))
-        for fold in range(rows.folds.max() + 1)
-    ]
-    if most is None or len(rows) <= 2 * most:
-        return splits
-    own, rest = splits[0]
-    return [(own[:: -(-len(own) // most)], rest[:: -(-len(rest) // most)])]
 
 
 def _choose_terms(
-    whole: TermFit,
-    parts: Sequence[TermFit],
+    whole: PlainFit,
+    parts: Sequence[PlainFit],
     held: Sequence[Rows],
     progress: Callable[[float], None],
 ) -> _Choice:
-    """Cross-validate class-aware terms down a path of ridge penalties, plain and then rich."""
-    simple = _Choice([part.simple for part in parts])
-    has_rows = sum(map(len, held)) >= 2 * whole.simple.n_classes
+    """Cross-validate class-aware terms down a path of ridge penalties, lean and then rich."""
+    plain = _Choice([part.fuser for part in parts])
+    has_rows = sum(map(len, held)) >= 2 * len(whole.log_prior)
     if not has_rows or not all(with_offsets(fit) for fit in (whole, *parts)):
-        return simple
-    names = [signal.name for signal in whole.signals]
-    most = max(400, _CHECK_VALUES // (len(held) * len(names) * whole.simple.n_classes))
+        return plain
+    names = list(whole.config.signals)
+    most = max(400, _CHECK_VALUES // (len(held) * len(names) * len(whole.log_prior)))
     samples = [rows.thinned(most // 2) for rows in held]
-    hidings = [SignalDropout.of(len(rows), names, min(most, 2000)) for rows in samples]
-    cases = [hiding.applied(rows) for hiding, rows in zip(hidings, samples, strict=True)]
-    is_hidden = np.concatenate(
-        [np.arange(len(c)) >= len(s) for c, s in zip(cases, samples, strict=True)]
-    )
-    every = Rows.joined(cases)
+    cases = [SignalDropout.of(len(r), names, min(most, 2000)).applied(r) for r in samples]
+    pairs = zip(cases, samples, strict=True)
+    is_hidden = np.concatenate([np.arange(len(copies)) >= len(rows) for copies, rows in pairs])
+    every = Rows.concatenate(cases)
 
     def beats(new: _Choice, old: _Choice, least_gain: float) -> bool:
-        # A few groups can all be fitted better by luck, so their gain must also be consistent.
-        is_steady = every.groups is None or clearly_better(new.losses, old.losses, every, 0, 1)
+        # A few clusters can all be fitted better by luck, so their gain must also be consistent.
+        is_steady = every.cluster is None or clearly_better(new.losses, old.losses, every, 0, 1)
         return is_steady and new.loss < (1 - least_gain) * old.loss
 
     def scored(choice: _Choice) -> _Choice:
@@ -177,55 +162,46 @@ def _choose_terms(
                 break
         return min(tried, key=lambda choice: choice.loss)
 
-    plain = best_of(False, _PENALTIES)
+    lean = best_of(False, _PENALTIES)
     is_forced = any(signal.spec.calibrator == "matrix" for signal in whole.signals)
-    if not beats(plain, scored(simple), 0) and not is_forced:
-        return simple
-    if plain.loss > (1 - _LEAST_PLAIN_GAIN) * simple.loss or not with_matrices(whole, True):
+    if not beats(lean, scored(plain), 0) and not is_forced:
         return plain
-    rich = best_of(True, _PENALTIES[max(_PENALTIES.index(plain.penalty or 0) - 2, 0) :])
+    if lean.loss > (1 - _LEAST_LEAN_GAIN) * plain.loss or not with_matrices(whole, True):
+        return lean
+    rich = best_of(True, _PENALTIES[max(_PENALTIES.index(lean.penalty or 0) - 2, 0) :])
     # Where matrices pay this well, a near tie goes to the rich form, which gains more from the
     # rows that each fold lacked.
-    pays_well = plain.loss < (1 - 2 * _LEAST_PLAIN_GAIN) * simple.loss
-    return rich if beats(rich, plain, -0.015 if pays_well else 0.002) else plain
+    pays_well = lean.loss < (1 - 2 * _LEAST_LEAN_GAIN) * plain.loss
+    return rich if beats(rich, lean, -0.015 if pays_well else 0.002) else lean
 
 
-def _with_final_step(config: Config, held: Sequence[Rows], fusers: list[Fuser]) -> list[Fuser]:
-    """Scale the pooled evidence as the held-out rows ask, and leave the prior alone."""
-    log_prior = fusers[-1].log_prior
-    pairs = list(zip(held, fusers, strict=False))
+def _fit_final(
+    whole: PlainFit, held: Sequence[Rows], fusers: Sequence[Fuser]
+) -> tuple[float, np.ndarray]:
+    """Return the scale and bias (classes,) that the held-out rows ask of the pooled evidence."""
+    pairs, log_prior = zip(held, fusers, strict=True), whole.log_prior
     evidence = np.vstack([f.scores(rows.outputs)[0] - f.log_prior for rows, f in pairs])
-    targets = Targets.of(Rows.joined(held), log_prior)
-    has_offsets = config.fusion.final == "platt" and len(log_prior) <= FEW_CLASSES
-    moves = class_moves(targets.seen) if has_offsets else np.zeros((len(log_prior), 0))
-    scale, offset, _ = fit_scaling(by_class(evidence), targets, log_prior, moves)
-    scaled = [f.compose(np.full_like(log_prior, scale), (1 - scale) * f.log_prior) for f in fusers]
-    return [
-        replace(f, offset=(offset + (0 if f.offset is None else f.offset)).astype(np.float32))
-        for f in scaled
-    ]
+    every = Rows.concatenate(held)
+    log_loss, bases = LogLoss.of(every.labels, every.weights, log_prior), []
+    if any(form.name == "none" for form in whole.forms):  # how much prior those hold is unknown
+        bases.append((log_prior - log_prior.mean())[:, None])
+    if whole.config.fusion.final == "platt" and len(log_prior) <= FEW_CLASSES:
+        bases.append(class_basis(log_loss.seen))
+    scale, bias, _ = fit_scaling(by_class(evidence), log_loss, log_prior, bases)
+    return scale or 1e-9, bias.astype(np.float32)
 
 
-def _describe(
-    config: Config, forms: Sequence[Form], whole: TermFit, choice: _Choice
-) -> dict[str, str]:
-    chosen = {}
-    for s, (name, form) in enumerate(zip(config.signals, forms, strict=True)):
-        chosen[name], scale = str(form), whole.calibrations[s].scale
-        if (
-            form.name in ("temperature", "platt")
-            and scale > 0
-            and config.signals[name].kind in ("logits", "probabilities")
-        ):
+def _describe(whole: PlainFit, choice: _Choice, has_trust: bool) -> dict[str, str]:
+    chosen, fusion = {}, whole.config.fusion
+    for s, (name, spec) in enumerate(whole.config.signals.items()):
+        form, scale = whole.forms[s], whole.calibrations[s].scale
+        chosen[name] = str(form)
+        if form.name in ("temperature", "platt") and scale > 0 and spec.traits.holds_prior:
             chosen[name] += f", T = {1 / scale:.3g}"
-        if choice.penalty is not None and s in with_matrices(whole, choice.is_rich):
+        if choice.penalty and s in with_matrices(whole, choice.is_rich):
             chosen[name] += ", shrunk matrix"
-    chosen["fusion"] = (
-        "quality-weighted mean"
-        if config.fusion.pool == "linear"
-        else "log-odds with overlap weights"
-    )
-    if choice.penalty is not None:
-        form_name = "rich class-aware" if choice.is_rich else "class-aware"
-        chosen["fusion"] += f" and {form_name} terms (ridge {choice.penalty:g})"
-    return chosen
+    pool = "quality-weighted mean" if fusion.pool == "linear" else "log-odds with overlap weights"
+    if choice.penalty:
+        pool += f" and {'rich ' * choice.is_rich}class-aware terms (ridge {choice.penalty:g})"
+    pool += ", scaled by entropy and agreement" * has_trust
+    return chosen | {"fusion": pool + f", then {Form(fusion.final)}" * (fusion.final != "none")}

@@ -8,10 +8,9 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.errors import DataError
-from edgefuse.fitting.held_out import HeldOut
-from edgefuse.fitting.loss import Targets, by_class
+from edgefuse.fitting.loss import LogLoss, by_class
 from edgefuse.fitting.regression import Regression
-from edgefuse.fitting.sample import Sample
+from edgefuse.fitting.rows import HeldOut, Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import any_in_row
@@ -22,58 +21,44 @@ _HALF_LIVES = (1, 2, 4, 8, 16, 64)  # in usual gaps between rows
 _CHOICE_ROWS = 20_000
 
 
-def with_history(
-    config: Config, sample: Sample, fuser: Fuser, held: HeldOut
-) -> tuple[Config, Sample]:
-    """Return the config with each half-life set, and the sample with each history's outputs.
+def with_history(config: Config, rows: Rows, fuser: Fuser, held: HeldOut) -> tuple[Config, Rows]:
+    """Return the config with each half-life set, and the rows with each history's outputs.
 
-    `fuser` and `held` come from a fit on the sample's labelled rows, without history.
+    `fuser` and `held` come from a fit on those that have labels, without history.
     """
-    if sample.time is None or np.isnan(sample.time).all():
+    if rows.time is None or np.isnan(rows.time).all():
         raise DataError(
-            f"{sample.source} has no `time` column, which a `history` signal is fitted from."
+            f"{rows.source} has no `time` column, which a `history` signal is fitted from."
         )
-    time_s, labelled = sample.time, sample.labels >= 0
-    scores, used = fuser.scores(sample.outputs)
+    time_s, labelled = rows.time, rows.has_label
+    scores, used = fuser.scores(rows.outputs)
     scores[labelled] = held.scores(held.rows.outputs)[0]
     now, informed = capped_softmax(scores, fuser.cap), any_in_row(used)
-    order = (
-        np.argsort(time_s, kind="stable")
-        if sample.group is None
-        else np.lexsort((time_s, sample.group))
-    )
+    order = np.lexsort((time_s,) if rows.group is None else (time_s, rows.group))
 
-    def replay(half_life_s: float, max_age_s: float | None, rows: np.ndarray | slice) -> np.ndarray:
+    def replay(half_life_s: float, max_age_s: float | None, some: np.ndarray | slice) -> np.ndarray:
         history = History(fuser.log_prior, half_life_s, max_age_s)
-        groups = None if sample.group is None else sample.group[rows]
-        return history.replay(now[rows], informed[rows], time_s[rows], groups)
+        groups = None if rows.group is None else rows.group[some]
+        return history.replay(now[some], informed[some], time_s[some], groups)
 
     def loss(half_life_s: float, max_age_s: float | None) -> float:
-        rows = order[:_CHOICE_ROWS]
-        past = np.nan_to_num(replay(half_life_s, max_age_s, rows))[labelled[rows]]
-        rows = rows[labelled[rows]]
-        if not len(rows):
+        some = order[:_CHOICE_ROWS]
+        past = np.nan_to_num(replay(half_life_s, max_age_s, some))[labelled[some]]
+        some = some[labelled[some]]
+        if not len(some):
             return 0.0
-        targets = Targets(
-            sample.labels[rows],
-            np.ones(len(rows), np.float32),
-            fuser.log_prior,
-            1 / (len(rows) + 2),
-        )
-        patterns = np.array([past.T, (scores[rows] - fuser.log_prior).T])
-        return Regression(
-            targets, by_class(scores[rows]), patterns, np.ones((1, len(rows)), np.float32)
-        ).fit(10, 1)
+        log_loss = LogLoss.of(rows.labels[some], np.ones(len(some), np.float32), fuser.log_prior)
+        patterns = np.array([past.T, (scores[some] - fuser.log_prior).T])
+        return Regression(log_loss, by_class(scores[some]), patterns).fit(10, 1)
 
     gaps_s = np.diff(time_s[order])
     usual_s = float(np.median(gaps_s[gaps_s > 0])) if (gaps_s > 0).any() else DEFAULT_HALF_LIFE_S
-    signals, values = dict(config.signals), list(sample.outputs.values)
+    signals, values = dict(config.signals), list(rows.outputs.values)
     for s, (name, spec) in enumerate(config.signals.items()):
-        if spec.kind == "history":
+        if spec.traits.is_memory:
             tried = [min(usual_s * n, 1e8) for n in _HALF_LIVES]
             half_life_s = spec.half_life_s or min((loss(h, spec.max_age_s), h) for h in tried)[1]
             signals[name] = replace(spec, half_life_s=half_life_s)
             values[s] = replay(half_life_s, spec.max_age_s, slice(None))
-    return replace(config, signals=signals), replace(
-        sample, outputs=replace(sample.outputs, values=values)
-    )
+    outputs = replace(rows.outputs, values=values)
+    return replace(config, signals=signals), replace(rows, outputs=outputs)

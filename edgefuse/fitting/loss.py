@@ -16,24 +16,23 @@ _LOWEST = np.float32(LOWEST_LOG_ODDS / 2)  # lower still, and products become sl
 
 
 @dataclass
-class Targets:
-    """Labels, each with a little doubt that is shared out by the prior.
+class LogLoss:
+    """Weighted log loss, with label smoothing of 1/n towards the prior (Platt 1999).
 
-    The doubt comes to one row in all, as in Platt's method. It keeps a fit modest when a few
-    rows are all right.
+    The smoothing keeps a fit modest when a few rows are all right.
     """
 
     labels: np.ndarray
     weights: np.ndarray
     log_prior: np.ndarray
-    doubt: float
+    smoothing: float
 
     @classmethod
-    def of(cls, rows: Rows, log_prior: np.ndarray) -> Targets:
-        return cls(rows.labels, rows.weights, log_prior, 1 / (float(rows.weights.sum()) + 2))
+    def of(cls, labels: np.ndarray, weights: np.ndarray, log_prior: np.ndarray) -> LogLoss:
+        return cls(labels, weights, log_prior, 1 / (float(weights.sum()) + 2))
 
-    def take(self, rows: np.ndarray | slice, share: np.ndarray | float = 1.0) -> Targets:
-        return replace(self, labels=self.labels[rows], weights=self.weights[rows] * share)
+    def take(self, rows: np.ndarray | slice, factor: np.ndarray | float = 1.0) -> LogLoss:
+        return replace(self, labels=self.labels[rows], weights=self.weights[rows] * factor)
 
     @property
     def seen(self) -> np.ndarray:
@@ -41,9 +40,9 @@ class Targets:
         return np.bincount(self.labels, minlength=len(self.log_prior)) > 0
 
     def expected(self, x: np.ndarray) -> np.ndarray:
-        """Return each row's value of `x` at its label, doubt included, (rows,)."""
+        """Return each row's value of `x` at its label, smoothing included, (rows,)."""
         at_label = x[self.labels, np.arange(len(self.labels))]
-        return (1 - self.doubt) * at_label + self.doubt * (np.exp(self.log_prior) @ x)
+        return (1 - self.smoothing) * at_label + self.smoothing * (np.exp(self.log_prior) @ x)
 
     def exponentials(self, scores: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """Return the loss, `scores` overwritten by their exponentials, and those sums (rows,)."""
@@ -51,18 +50,15 @@ class Targets:
         wanted = self.expected(scores)
         np.exp(scores.clip(_LOWEST, 0, out=scores), out=scores)
         totals = np.ones(len(scores), np.float32) @ scores
-        return (
-            float(np.sum(self.weights * (np.log(totals) - wanted), dtype=np.float64)),
-            scores,
-            totals,
-        )
+        loss = np.sum(self.weights * (np.log(totals) - wanted), dtype=np.float64)
+        return float(loss), scores, totals
 
-    def loss(self, scores: np.ndarray) -> tuple[float, np.ndarray]:
+    def with_slopes(self, scores: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the loss, and `scores` overwritten by its slope at each."""
         loss, slopes, totals = self.exponentials(scores)
         slopes /= totals
-        slopes -= (self.doubt * np.exp(self.log_prior))[:, None]
-        slopes[self.labels, np.arange(len(totals))] -= 1 - self.doubt
+        slopes -= (self.smoothing * np.exp(self.log_prior))[:, None]
+        slopes[self.labels, np.arange(len(totals))] -= 1 - self.smoothing
         slopes *= self.weights
         return loss, slopes
 
@@ -80,12 +76,11 @@ def row_losses(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def clearly_better(
     new: np.ndarray, old: np.ndarray, rows: Rows, least_gain: float, errors: float = 2.0
 ) -> bool:
-    """Whether held-out losses (rows,) fall by a share `least_gain`, and by standard `errors`."""
-    gains = (old - new) * rows.weights
-    by_unit = (
-        gains if rows.groups is None else np.bincount(rows.groups, gains)[np.unique(rows.groups)]
-    )
-    error = by_unit.std() * np.sqrt(len(by_unit))
+    """Whether held-out losses (rows,) fall by a factor `least_gain`, and by standard `errors`."""
+    gains, cluster = (old - new) * rows.weights, rows.cluster
+    if cluster is not None:
+        gains = np.bincount(cluster, gains)[np.unique(cluster)]
+    error = gains.std() * np.sqrt(len(gains))
     return bool(gains.sum() > max(least_gain * (old @ rows.weights), errors * error))
 
 

@@ -1,10 +1,10 @@
-"""Each signal's weight, and how far it falls when others that restate it are present."""
+"""Each signal's weight, and how far it falls when correlated signals are present."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from edgefuse.fitting.loss import Targets, minimise
+from edgefuse.fitting.loss import LogLoss, minimise
 
 _GAIN_PENALTY = 1.0  # towards 1, which is the signal's own calibration
 _OVERLAP_PENALTY = 0.2  # towards the mean overlap
@@ -13,7 +13,7 @@ _OVERLAP_PENALTY = 0.2  # towards the mean overlap
 def fit_overlap(
     evidence: np.ndarray,
     quality: np.ndarray,
-    targets: Targets,
+    log_loss: LogLoss,
     is_fixed: np.ndarray,
     start: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -28,9 +28,9 @@ def fit_overlap(
     Returns gain (signals,) and overlap (signals, signals).
     """
     n = len(evidence)
-    # A signal that never spoke cannot restate another.
+    # A signal that never spoke overlaps with no other.
     pairs = ((1 - np.eye(n)) * evidence.any(axis=(1, 2))).astype(np.float32)
-    log_prior = targets.log_prior[:, None]
+    log_prior = log_loss.log_prior[:, None]
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         gain, overlap = point[:n], point[n:].reshape(n, n) * pairs
@@ -38,7 +38,7 @@ def fit_overlap(
         gates = quality * crowding
         scores = np.einsum("sr,skr->kr", gates * gain[:, None], evidence)
         scores += log_prior
-        value, slopes = targets.loss(scores)
+        value, slopes = log_loss.with_slopes(scores)
         by_gate = np.einsum("kr,skr->sr", slopes, evidence) * gates
         apart = (overlap - overlap.sum() / max(pairs.sum(), 1)) * pairs
         value += 0.5 * float(

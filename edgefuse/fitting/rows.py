@@ -1,4 +1,4 @@
-"""Labelled rows, and the ways of splitting, thinning and hiding them that fitting needs."""
+"""The rows that are fitted on, and the ways of splitting, thinning and hiding them."""
 
 from __future__ import annotations
 
@@ -6,122 +6,192 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.fusion.outputs import Outputs
+from edgefuse.data import Dataset
+from edgefuse.errors import DataError
+from edgefuse.fusion.fuser import Fuser
+from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.softmax import empty_scores
 
 N_FOLDS = 5
-_ROWS_WITH_HIDING = 6000  # few rows are repeated, each time hiding other signals, up to this many
+_ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
 _MOST_REPEATS = 8
+# Each optional column, and what stands in it for rows that come from a source without it.
+_BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False, "cluster": -1}
 
 
-@dataclass
+@dataclass(eq=False)
 class Rows:
-    """Attributes
+    """Every signal's outputs, with what is known about each row. Arrays are (rows,).
+
+    Attributes
     ----------
-    labels : int (rows,)
-    weights : float32 (rows,), summing to the number of equal rows that they are worth
-    groups : int (rows,), or None if the rows are independent
+    labels : class indexes, -1 if unknown; or, multi-label, float32 (rows, classes), NaN if unknown
+    weights : on any scale, such as 1 over the chance that a row was labelled
+    skipped : bool (rows, signals), the signals that were there but that early exit did not run
+    cluster : int, shared by rows that are not independent; None if all are
+    fold : int, the cross-validation fold in which each row was held out
     """
 
     outputs: Outputs
     labels: np.ndarray
     weights: np.ndarray
-    groups: np.ndarray | None
+    group: np.ndarray | None = None
+    site: np.ndarray | None = None
+    task: np.ndarray | None = None
+    time: np.ndarray | None = None
+    skipped: np.ndarray | None = None
+    cluster: np.ndarray | None = None
+    fold: np.ndarray | None = None
+    source: str = ""
 
     @classmethod
-    def of(
-        cls,
-        outputs: Outputs,
-        labels: np.ndarray,
-        weights: np.ndarray | None = None,
-        groups: np.ndarray | None = None,
-    ) -> Rows:
-        """Take weights on any scale, and groups by name."""
-        weights = np.ones(len(labels)) if weights is None else weights
-        return cls(outputs, labels, worth(weights), group_indexes(groups))
+    def of(cls, data: Dataset, outputs: Outputs) -> Rows:
+        assert data.labels is not None
+        known = (data.group, data.site, data.task, data.time)
+        return cls(outputs, data.labels, np.ones(data.n_rows), *known, source=data.source)
 
     @classmethod
-    def joined(cls, parts: Sequence[Rows]) -> Rows:
-        """Return the labels, weights and groups of several parts, without their outputs."""
+    def concatenate(cls, parts: Sequence[Rows]) -> Rows:
+        """Join rows end to end. A signal or column that some parts lack is blank there."""
+
+        def join(arrays: Sequence[np.ndarray | None], blank: object = None) -> np.ndarray | None:
+            if (like := next((x for x in arrays if x is not None), None)) is None:
+                return None
+            blank = ("" if like.ndim == 1 else np.nan) if blank is None else blank
+            filled = [
+                np.full((len(part), *like.shape[1:]), blank, like.dtype) if x is None else x
+                for x, part in zip(arrays, parts, strict=True)
+            ]
+            return np.concatenate(filled)
+
         labels = np.concatenate([part.labels for part in parts])
-        groups = [part.groups for part in parts if part.groups is not None]
-        weights = np.concatenate([part.weights for part in parts])
+        values = [join(x) for x in zip(*(part.outputs.values for part in parts), strict=True)]
         return cls(
-            Outputs([], len(labels)), labels, weights, np.concatenate(groups) if groups else None
+            Outputs(values, len(labels), join([part.outputs.quality for part in parts], 1)),
+            labels,
+            np.concatenate([part.weights for part in parts]),
+            **{n: join([getattr(p, n) for p in parts], blank) for n, blank in _BLANKS.items()},
+            source=", ".join(dict.fromkeys(part.source for part in parts)),
         )
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> Rows:
-        groups = None if self.groups is None else self.groups[rows]
-        return Rows(self.outputs.take(rows), self.labels[rows], self.weights[rows], groups)
+        """Return the rows picked by indexes or a mask."""
+        if rows.dtype == bool and rows.all():
+            return self
+        names = ("labels", "weights", "fold", *_BLANKS)
+        picked = {name: x[rows] for name in names if (x := getattr(self, name)) is not None}
+        return replace(self, outputs=self.outputs.take(rows), **picked)
+
+    @property
+    def has_label(self) -> np.ndarray:
+        return (
+            any_in_row((self.labels >= 0).reshape(len(self), -1))
+            if len(self)
+            else np.zeros(0, bool)
+        )
+
+    def labelled(self) -> Rows:
+        """Return the labelled rows, in clusters, with weights that sum to Kish's effective size."""
+        rows = self.take(self.has_label)
+        if len(rows) < 2:
+            raise DataError(
+                f"{self.source} has fewer than 2 labelled rows. Give each row's true class."
+            )
+        weights = rows.weights.astype(np.float64)
+        weights *= weights.sum() / max(weights @ weights, 1e-300)
+        return replace(rows, weights=weights.astype(np.float32), cluster=group_indexes(rows.group))
 
     @cached_property
-    def folds(self) -> np.ndarray:
-        """Int (rows,): each row's fold. Groups stay whole; otherwise classes spread evenly."""
-        return make_folds(self.labels, self.groups)
+    def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each fold's row indexes, and the rest. Clusters stay whole, or else it is stratified."""
+        if self.cluster is not None and self.cluster.min() < self.cluster.max():
+            _, index, sizes = np.unique(self.cluster, return_inverse=True, return_counts=True)
+            rank = np.argsort(np.argsort(-sizes, kind="stable")) % (2 * N_FOLDS)
+            fold = np.minimum(rank, 2 * N_FOLDS - 1 - rank)[index]  # there and back evens the sizes
+        else:
+            strata = self.labels if self.labels.ndim == 1 else np.nansum(self.labels, axis=1)
+            _, first, index = np.unique(strata, return_index=True, return_inverse=True)
+            fold = np.empty(len(self), np.intp)
+            order = np.argsort(first[index] + np.random.default_rng(0).random(len(self)))
+            fold[order] = np.arange(len(self)) % N_FOLDS
+        return [(np.flatnonzero(fold == i), np.flatnonzero(fold != i)) for i in np.unique(fold)]
 
     def thinned(self, most: int) -> Rows:
         """Return about `most` rows at most, reweighted, giving up common classes first."""
         if len(self) <= most:
             return self
-        counts = np.bincount(self.labels)
+        strata = self.labels if self.labels.ndim == 1 else (self.labels > 0).any(axis=1).astype(int)
+        counts = np.bincount(strata)
         # Half is shared evenly between the classes, so that a rare one keeps its rows.
-        chance = np.minimum(
-            most / 2 / len(self) + most / 2 / np.count_nonzero(counts) / counts[self.labels], 1
-        )
+        chance = np.minimum(most / 2 * (1 / len(self) + 1 / (counts > 0).sum() / counts[strata]), 1)
         kept = np.flatnonzero(np.random.default_rng(1).random(len(self)) < chance)
         weights = self.weights[kept] / chance[kept]
-        return replace(
-            self.take(kept),
-            weights=(weights / weights.mean() * self.weights.mean()).astype(np.float32),
-        )
+        weights *= self.weights.mean() / weights.mean()
+        return replace(self.take(kept), weights=weights.astype(np.float32))
 
 
-@dataclass
-class SignalDropout:
-    """Rows as recorded, then again with signals hidden at random; each half has half the weight.
+class HeldOut(NamedTuple):
+    """Cross-validated predictions: each of `rows` is scored by the fuser that went without it."""
 
-    Attributes
-    ----------
-    rows : int (cases,), the row that each case repeats
-    keep : bool (cases, signals)
-    share : float32 (cases,), of its row's weight
-    """
-
-    rows: np.ndarray
-    keep: np.ndarray
-    share: np.ndarray
+    rows: Rows
+    fusers: Sequence[Fuser]
 
     @classmethod
-    def of(cls, n_rows: int, names: Sequence[str], most_cases: int) -> SignalDropout:
-        n_signals = len(names)
-        repeats = max(1, min(_ROWS_WITH_HIDING // n_rows, _MOST_REPEATS, most_cases // n_rows - 1))
-        repeats *= n_signals > 1
+    def of(cls, rows: Rows, folds: Sequence[np.ndarray], fusers: Sequence[Fuser]) -> HeldOut:
+        """`folds` holds the row indexes that each fuser went without."""
+        fold = np.full(len(rows), -1)
+        for i, own in enumerate(folds):
+            fold[own] = i
+        return cls(replace(rows, fold=fold).take(fold >= 0), fusers)
+
+    def take(self, rows: np.ndarray) -> HeldOut:
+        return HeldOut(self.rows.take(rows), self.fusers)
+
+    def at_most(self, n_rows: int) -> HeldOut:
+        return self.take(random_sample(len(self.rows), n_rows, seed=3))
+
+    def scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+        """Like `Fuser.scores`, for these rows' outputs with any signals hidden."""
+        scores = empty_scores(outputs.n_rows, self.fusers[0].n_classes)
+        used = np.empty((outputs.n_rows, len(outputs.values)), bool)
+        for i, fuser in enumerate(self.fusers):
+            rows = np.flatnonzero(self.rows.fold == i)
+            scores[rows], used[rows] = fuser.scores(outputs.take(rows))
+        return scores, used
+
+
+class SignalDropout(NamedTuple):
+    """Modality dropout (Neverova et al. 2016): each row as recorded, then with signals hidden."""
+
+    rows: np.ndarray  # int (copies,), the row that each copy repeats
+    keep: np.ndarray  # bool (copies, signals)
+    weights: np.ndarray  # float32 (copies,); the hidden copies of a row have half of its weight
+
+    @classmethod
+    def of(cls, n_rows: int, names: Sequence[str], most_copies: int) -> SignalDropout:
+        most = min(_ROWS_WITH_DROPOUT // n_rows, _MOST_REPEATS, most_copies // n_rows - 1)
+        repeats = max(1, most) if len(names) > 1 else 0
         rng = np.random.default_rng(2)
         # Drawn by name, so that the order of the signals in the config does not matter.
-        draws = rng.random((n_rows * repeats, n_signals))[:, np.argsort(np.argsort(names))]
+        draws = rng.random((n_rows * repeats, len(names)))[:, np.argsort(np.argsort(names))]
         rate = np.maximum(rng.uniform(0.1, 0.9, len(draws)), draws.min(axis=1))
-        keep = np.vstack((np.ones((n_rows, n_signals), bool), draws <= rate[:, None]))
-        share = np.full(len(keep), 0.5 / max(repeats, 1), np.float32)
-        share[:n_rows] = 0.5 if repeats else 1
-        return cls(np.tile(np.arange(n_rows), repeats + 1), keep, share)
+        keep = np.vstack((np.ones((n_rows, len(names)), bool), draws <= rate[:, None]))
+        weights = np.full(len(keep), 0.5 / max(repeats, 1), np.float32)
+        weights[:n_rows] = 0.5 if repeats else 1
+        return cls(np.tile(np.arange(n_rows), repeats + 1), keep, weights)
 
     def applied(self, rows: Rows) -> Rows:
-        """Return the cases as rows of their own."""
-        cases = rows.take(self.rows)
-        return replace(
-            cases, outputs=cases.outputs.only(self.keep), weights=cases.weights * self.share
-        )
-
-
-def worth(weights: np.ndarray) -> np.ndarray:
-    """Scale weights (rows,) so that they sum to Kish's effective number of rows."""
-    weights = np.asarray(weights, np.float64)
-    return (weights * weights.sum() / max(weights @ weights, 1e-300)).astype(np.float32)
+        """Return the copies as rows of their own."""
+        copies = rows.take(self.rows)
+        outputs = copies.outputs.only(self.keep)
+        return replace(copies, outputs=outputs, weights=copies.weights * self.weights)
 
 
 def group_indexes(groups: np.ndarray | None) -> np.ndarray | None:
@@ -147,31 +217,16 @@ def random_sample(n_rows: int, most: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).random(n_rows) * n_rows < most
 
 
-def make_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """Return each row's fold, from 0 to at most `N_FOLDS - 1`, with none left empty."""
-    if groups is not None and groups.min() < groups.max():
-        _, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        rank = np.argsort(np.argsort(-sizes, kind="stable")) % (2 * N_FOLDS)
-        return np.minimum(rank, 2 * N_FOLDS - 1 - rank)[index]  # there and back evens the sizes
-    _, first, index = np.unique(labels, return_index=True, return_inverse=True)
-    shuffled = np.random.default_rng(0).random(len(labels))
-    folds = np.empty(len(labels), np.intp)
-    folds[np.argsort(first[index] + shuffled)] = np.arange(len(labels)) % N_FOLDS
-    return folds
-
-
-def smoothed_log_prior(labels: np.ndarray, weights: np.ndarray, n_classes: int) -> np.ndarray:
-    """Return log class shares, shrunk towards flat by as much as their spread could be chance."""
-    counts = np.bincount(labels, weights, n_classes)
-    total = float(counts.sum())
+def smoothed_log_prior(rows: Rows, n_classes: int) -> np.ndarray:
+    """Return log class frequencies under the likeliest symmetric Dirichlet (empirical Bayes)."""
+    counts = np.bincount(rows.labels, rows.weights, n_classes)
     distinct, times = (x.tolist() for x in np.unique(counts.round(), return_counts=True))
 
-    def likelihood(extra: float) -> float:  # of the counts, under a symmetric Dirichlet
+    def likelihood(extra: float) -> float:
         each = sum(n * math.lgamma(c + extra) for c, n in zip(distinct, times, strict=True))
-        whole = math.lgamma(n_classes * extra) - math.lgamma(
-            counts.round().sum() + n_classes * extra
-        )
+        total = n_classes * extra
+        whole = math.lgamma(total) - math.lgamma(counts.round().sum() + total)
         return whole + each - n_classes * math.lgamma(extra)
 
     extra = max((0.5 * 3**i for i in range(8)), key=likelihood)
-    return np.log((counts + extra) / (total + n_classes * extra)).astype(np.float32)
+    return np.log((counts + extra) / (counts.sum() + n_classes * extra)).astype(np.float32)

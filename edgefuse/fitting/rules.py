@@ -12,9 +12,7 @@ from edgefuse.config.checks import check_under_cap
 from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fitting.certify import CONFIDENCE, highest_guard, lowest_threshold, rows_needed
-from edgefuse.fitting.held_out import HeldOut
-from edgefuse.fitting.rows import worst_group
-from edgefuse.fitting.sample import Sample
+from edgefuse.fitting.rows import HeldOut, worst_group
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import any_in_row
@@ -69,10 +67,8 @@ def check_rules(config: Config, fuser: Fuser) -> None:
 
 def plain_rule(config: Config, spec: DecisionSpec, log_prior: np.ndarray) -> Rule:
     """Return the part of a rule that needs no rows."""
-    thresholds, summary = (
-        np.full((1, 1), DEFAULT_THRESHOLD),
-        f"Acts at {DEFAULT_THRESHOLD:.0%} confidence.",
-    )
+    thresholds = np.full((1, 1), DEFAULT_THRESHOLD)
+    summary = f"Acts at {DEFAULT_THRESHOLD:.0%} confidence."
     if spec.costs is not None:
         thresholds[:], summary = 0, "Takes the label and action of least expected cost."
     elif isinstance(spec.threshold, dict):
@@ -101,21 +97,17 @@ def plain_rule(config: Config, spec: DecisionSpec, log_prior: np.ndarray) -> Rul
 
 
 def fit_rules(
-    config: Config, fuser: Fuser, held: HeldOut, sample: Sample, plan: ExitPlan | None = None
+    config: Config, fuser: Fuser, held: HeldOut, plan: ExitPlan | None = None
 ) -> tuple[dict[str, Rule], list[str]]:
     """Return each task's rule, and warnings about promises that the rows cannot support."""
     rules, warnings = {}, []
     for task, spec in task_specs(config).items():
         rules[task] = plain_rule(config, spec, fuser.log_prior)
         if has_promise(spec):
-            own = held
-            if task and sample.task is not None and (sample.task[held.index] == task).any():
-                own = held.take(sample.task[held.index] == task)
+            is_own = np.asarray(held.rows.task == task)
+            own = held.take(is_own) if task and is_own.any() else held
             own = own.at_most(max(20_000, _MOST_VALUES // fuser.n_classes))
-            certifier = _Certifier(config, rules[task], fuser, own, plan, sample.skipped)
-            rules[task], found = certifier.rule(
-                None if sample.group is None else sample.group[own.index]
-            )
+            rules[task], found = _Certifier(config, rules[task], fuser, own, plan).rule()
             warnings += [f"task {task!r}: {warning}" if task else warning for warning in found]
     return rules, warnings
 
@@ -137,21 +129,9 @@ class _Certified:
 
 class _Certifier:
     def __init__(
-        self,
-        config: Config,
-        plain: Rule,
-        fuser: Fuser,
-        held: HeldOut,
-        plan: ExitPlan | None,
-        skipped: np.ndarray | None,
+        self, config: Config, plain: Rule, fuser: Fuser, held: HeldOut, plan: ExitPlan | None
     ) -> None:
-        self._config, self._plain, self._held, self._plan, self._cap = (
-            config,
-            plain,
-            held,
-            plan,
-            fuser.cap,
-        )
+        self._plain, self._held, self._plan, self._cap = plain, held, plan, fuser.cap
         spec, rows = plain.spec, held.rows
         self._index = {name: k for k, name in enumerate(config.classes)}
         self._missed = [self._index[name] for name in spec.max_miss]
@@ -162,18 +142,18 @@ class _Certifier:
             )
         elif spec.max_error is not None:
             thresholds = np.zeros((1, 1))
-        self._judge = DecisionPolicy(config, replace(plain, thresholds=thresholds))
+        self._policy = DecisionPolicy(config, replace(plain, thresholds=thresholds))
         self._available = held.scores(rows.outputs)[1]
-        if skipped is not None:
-            self._available |= skipped[held.index]
+        if rows.skipped is not None:
+            self._available |= rows.skipped
         self._weights = rows.weights
         if config.prior is not None:  # errors are to be counted as they will occur
-            shares = np.bincount(rows.labels, rows.weights, fuser.n_classes)
+            totals = np.bincount(rows.labels, rows.weights, fuser.n_classes)
             self._weights = (
-                rows.weights * np.exp(fuser.log_prior)[rows.labels] / shares[rows.labels]
+                rows.weights * np.exp(fuser.log_prior)[rows.labels] / totals[rows.labels]
             )
 
-    def rule(self, groups: np.ndarray | None) -> tuple[Rule, list[str]]:
+    def rule(self) -> tuple[Rule, list[str]]:
         sets = self._sets()
         found = [self._certify(signals) for signals in sets]
         kept = [i for i, one in enumerate(found) if one.acted.any()]
@@ -189,7 +169,7 @@ class _Certifier:
             zip(sets, found, strict=True),
             key=lambda pair: (self._available == pair[0]).all(axis=1).sum(),
         )[1]
-        rule.summary = self._summary(usual, len(kept), len(sets), groups)
+        rule.summary = self._summary(usual, len(kept), len(sets))
         return rule, self._warnings(usual)
 
     def _sets(self) -> np.ndarray:
@@ -201,21 +181,18 @@ class _Certifier:
             lacking = itertools.combinations(range(n), size)
             sets.append(np.array([~np.isin(range(n), some) for some in lacking]))
         every = np.unique(np.vstack(sets), axis=0)
-        enough = self._judge.shortfall(every) == 0
+        enough = self._policy.shortfall(every) == 0
         return every[enough] if enough.any() else every[-1:]
 
     def _certify(self, signals: np.ndarray) -> _Certified:
         has_all = ~any_in_row(~self._available[:, signals])
         held, spec = self._held.take(has_all), self._plain.spec
-        outputs, truth, weights = (
-            held.rows.outputs.only(signals),
-            held.rows.labels,
-            self._weights[has_all],
-        )
+        outputs, truth = held.rows.outputs.only(signals), held.rows.labels
+        weights = self._weights[has_all]
         if self._plan is not None:
-            outputs = outputs.only(~self._plan.skipped(outputs, held.scores, self._judge))
+            outputs = outputs.only(~self._plan.skipped(outputs, held.scores, self._policy))
         scores, used = held.scores(outputs)
-        labels, confidence, codes = self._judge.judge(
+        labels, confidence, codes = self._policy.judge(
             capped_softmax(scores, self._cap), scores, outputs.trust(used)
         )
         acted, wrong, guards = codes == ACT, labels != truth, list(self._plain.guards[0])
@@ -226,7 +203,7 @@ class _Certifier:
                 highest_guard(uncapped[own, k], (would_act & wrong)[own], weights[own], limit)
             )
             acted &= (labels == k) | (uncapped[:, k] < guards[-1])
-        thresholds = self._judge.rule.thresholds[0].copy()
+        thresholds = self._policy.rule.thresholds[0].copy()
         limits = spec.max_error if isinstance(spec.max_error, dict) else {"": spec.max_error}
         for name, max_error in limits.items():
             if max_error is not None:
@@ -236,9 +213,7 @@ class _Certifier:
                 acted &= ~own | (confidence >= threshold)
         return _Certified(thresholds, np.array(guards), has_all, acted, wrong)
 
-    def _summary(
-        self, usual: _Certified, n_kept: int, n_sets: int, groups: np.ndarray | None
-    ) -> str:
+    def _summary(self, usual: _Certified, n_kept: int, n_sets: int) -> str:
         spec, promises = self._plain.spec, []
         if isinstance(spec.max_error, dict):
             promises += [
@@ -257,7 +232,7 @@ class _Certifier:
         if usual.acted.any():
             text += f" The usual set acts on {usual.acted.mean():.1%} of held-out rows, "
             text += f"{usual.wrong[usual.acted].mean():.1%} of them wrongly"
-            if groups is not None:
+            if (groups := self._held.rows.group) is not None:
                 name, rate = worst_group(groups[usual.rows][usual.acted], usual.wrong[usual.acted])
                 text += f" (worst group: {name!r}, {rate:.1%})"
             text += "."

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgefuse.fitting.loss import Targets, clearly_better, minimise, row_losses
+from edgefuse.fitting.loss import LogLoss, clearly_better, minimise, row_losses
 from edgefuse.fitting.rows import Rows, SignalDropout
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.pooling import trust_cues, trust_factors
@@ -22,31 +22,33 @@ def fit_trust(folds: Sequence[tuple[Rows, Fuser]], names: Sequence[str]) -> np.n
     log_prior = folds[0][1].log_prior
     most = max(200, _VALUES // (len(folds) * len(names) * len(log_prior)))
     added, cues, parts = [], [], []
-    units: list[np.ndarray] = []
+    clusters: list[np.ndarray] = []
     for rows, fuser in folds:
         rows = rows.thinned(most // 2)
-        hiding = SignalDropout.of(len(rows), names, 2 * len(rows))
-        cases = hiding.applied(rows)
-        alone, quality = fuser.alone(cases.outputs)
-        gated = fuser.evidence(cases.outputs)
+        dropout = SignalDropout.of(len(rows), names, 2 * len(rows))
+        copies = dropout.applied(rows)
+        alone, quality = fuser.alone(copies.outputs)
+        gated = fuser.evidence(copies.outputs)
         added.append((gated - gated.mean(axis=2, keepdims=True)).swapaxes(1, 2))
         cues.append(trust_cues(alone, quality > 0, log_prior))
-        parts.append(cases)
-        units.append(hiding.rows + sum(map(len, units)) if cases.groups is None else cases.groups)
+        parts.append(copies)
+        clusters.append(
+            dropout.rows + sum(map(len, clusters)) if copies.cluster is None else copies.cluster
+        )
     evidence, cue = np.concatenate(added, axis=2), np.concatenate(cues, axis=2)
-    every = replace(Rows.joined(parts), groups=np.concatenate(units))
-    targets = Targets.of(every, log_prior)
+    every = replace(Rows.concatenate(parts), cluster=np.concatenate(clusters))
+    log_loss = LogLoss.of(every.labels, every.weights, log_prior)
     half = np.repeat(np.arange(len(parts)) % 2, [len(part) for part in parts])
 
     def scores(slopes: np.ndarray, evidence: np.ndarray, cue: np.ndarray) -> np.ndarray:
         return np.einsum("sr,skr->kr", trust_factors(cue, slopes), evidence) + log_prior[:, None]
 
-    def fit(cases: np.ndarray) -> np.ndarray:
-        some, hints, wanted = evidence.take(cases, 2), cue.take(cases, 2), targets.take(cases)
+    def fit(copies: np.ndarray) -> np.ndarray:
+        some, hints, wanted = evidence.take(copies, 2), cue.take(copies, 2), log_loss.take(copies)
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
             slopes = point.reshape(3, -1)
-            value, by_score = wanted.loss(scores(slopes, some, hints))
+            value, by_score = wanted.with_slopes(scores(slopes, some, hints))
             by_log = np.einsum("kr,skr->sr", by_score, some) * trust_factors(hints, slopes)
             slope = np.einsum("csr,sr->cs", hints, by_log).ravel() + _PENALTY * point
             return value + 0.5 * _PENALTY * float(point @ point), slope

@@ -12,13 +12,13 @@ from edgefuse.errors import DataError
 from edgefuse.field.log import database
 from edgefuse.field.log.description import Description, description_reader, skipped_signals
 from edgefuse.field.log.reviewed import read_columns, read_streams
-from edgefuse.fitting.sample import OPTIONAL_COLUMNS, Sample
+from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.outputs import Outputs
 
 _ROWS_BEFORE = 32  # that are read before each labelled row, so that history can be replayed
 
 
-def read_sample(log: database.LogPath, artifact: Artifact, complete: bool = False) -> Sample:
+def read_sample(log: database.LogPath, artifact: Artifact, complete: bool = False) -> Rows:
     """Return the fairly reviewed rows, with outputs as `artifact` takes them.
 
     A signal is missing from rows that were logged with another model, gallery or class order.
@@ -56,8 +56,7 @@ def read_sample(log: database.LogPath, artifact: Artifact, complete: bool = Fals
             }
             extras: list[dict] = [json.loads(row[2]) if row[2] else {} for row in rows]
             parts.append(
-                Sample(
-                    str(log),
+                Rows(
                     _converted(logged.unpacked([row[:3] for row in rows]), logged, wanted),
                     np.where(weights[keep] > 0, [index.get(row[3], -1) for row in rows], -1),
                     weights[keep],
@@ -70,6 +69,7 @@ def read_sample(log: database.LogPath, artifact: Artifact, complete: bool = Fals
                         [e.get("time", t) for e, t in zip(extras, stream.time[keep], strict=True)]
                     ),
                     np.array([_skipped(row[0], tuple(wanted.signatures)) for row in rows]),
+                    source=str(log),
                 )
             )
     if not parts:
@@ -77,7 +77,7 @@ def read_sample(log: database.LogPath, artifact: Artifact, complete: bool = Fals
             f"{log} has no labels to fit on. {advice}"
             + f" Its {n_volunteered} volunteered ones are not a fair sample." * bool(n_volunteered)
         )
-    sample = _joined(parts)
+    sample = Rows.concatenate(parts)
     for s, name in enumerate(artifact.config.signals):
         if name in changed and not sample.outputs.present[:, s].any():
             raise DataError(
@@ -114,19 +114,4 @@ def _converted(outputs: Outputs, logged: Description, wanted: Description) -> Ou
             if outputs.quality is not None:
                 quality[:, s] = outputs.quality[:, was]
         values.append(x)
-    return Outputs(values, outputs.n_rows, quality)
-
-
-def _joined(parts: list[Sample]) -> Sample:
-    def column(arrays: list) -> np.ndarray | None:
-        return None if arrays[0] is None else np.concatenate(arrays)
-
-    labels = np.concatenate([part.labels for part in parts])
-    values = [
-        column(list(signal))
-        for signal in zip(*(part.outputs.values for part in parts), strict=True)
-    ]
-    quality = column([part.outputs.quality for part in parts])
-    outputs = Outputs(values, len(labels), None if np.all(quality == 1) else quality)
-    others = (column([getattr(p, name) for p in parts]) for name in OPTIONAL_COLUMNS)
-    return Sample(parts[0].source, outputs, labels, *others)
+    return Outputs(values, outputs.n_rows, None if (quality == 1).all() else quality)

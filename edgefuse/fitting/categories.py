@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgefuse.fitting.face_value import UnfittedSignal
 from edgefuse.fitting.loss import row_losses
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.maps import SignalMap, cycle_positions
@@ -25,7 +26,9 @@ class Smoothing:
 class Counts:
     """How often each value came with each class, fold by fold."""
 
-    def __init__(self, keys: np.ndarray, rows: Rows, n_classes: int, period: float | None) -> None:
+    def __init__(self, signal: UnfittedSignal, rows: Rows) -> None:
+        keys, period = rows.outputs.values[signal.index], signal.spec.period
+        keys, n_classes = np.full(len(rows), "") if keys is None else keys, len(signal.knows)
         self._period, self._rows, self._n_classes = period, rows, n_classes
         self.values: tuple[str, ...] = ()
         if period is None:
@@ -51,8 +54,8 @@ class Counts:
         A table would otherwise be weighed on the very rows that it has memorised.
         """
         evidence = np.full((len(self._index), self._n_classes), np.nan, np.float32)
-        for fold in range(self._rows.folds.max() + 1):
-            own = self._given & (self._rows.folds == fold)
+        for fold, _ in self._rows.splits:
+            own = fold[self._given[fold]]
             evidence[own] = self._table(self._all - self._count(own), smoothing)[self._index[own]]
         return evidence
 
@@ -64,9 +67,8 @@ class Counts:
             return row_losses(self.held_out(smoothing)[self._given] + log_prior, labels) @ weights
 
         blurs = (0.0,) if self._period is None else _BLURS
-        losses = {
-            one: loss(one) for one in (Smoothing(s, blur) for s in _SHRINKAGES for blur in blurs)
-        }
+        tried = [Smoothing(shrinkage, blur) for shrinkage in _SHRINKAGES for blur in blurs]
+        losses = {one: loss(one) for one in tried}
         return next(one for one, found in losses.items() if found < min(losses.values()) + 0.5)
 
     def _count(self, rows: np.ndarray) -> np.ndarray:
