@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from edgefuse.report.monitoring import MonitoringReport
     from edgefuse.report.profile import ProfileReport
     from edgefuse.runtime import Runtime
-    from edgefuse.runtime.collect import Progress
+    from edgefuse.runtime.block import Progress
 
 FilePath = str | os.PathLike[str]
 

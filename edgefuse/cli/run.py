@@ -46,7 +46,7 @@ def _from_file(runtime: Runtime, path: Any) -> Iterator[str]:
     rows = _BLOCK_ROWS_WITH_MODELS if runtime.placements else _BLOCK_ROWS
     # History is replayed in the order of `time`, which needs all the rows at once.
     for block in (
-        [path] if runtime.has_history else read_blocks(path, runtime.artifact.config, rows)
+        [path] if runtime.is_sequential else read_blocks(path, runtime.artifact.config, rows)
     ):
         yield runtime.decide_batch(block).json_lines()
 
@@ -56,7 +56,7 @@ def _from_stdin(runtime: Runtime) -> Iterator[str]:
 
     config = runtime.artifact.config
     # Only `decide` keeps timeouts and the live clock, and models are answered sooner one by one.
-    least_block = sys.maxsize if runtime.has_history or runtime.placements else _LEAST_FOR_A_BATCH
+    least_block = sys.maxsize if runtime.is_sequential or runtime.placements else _LEAST_FOR_A_BATCH
     for arrived in read_stream(
         sys.stdin.buffer, config, folder=Path.cwd(), least_block=least_block
     ):

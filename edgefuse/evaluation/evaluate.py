@@ -31,8 +31,7 @@ from edgefuse.fitting.rows import random_sample, worst_group
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import softmax
 from edgefuse.runtime import Batch, Runtime
-from edgefuse.runtime.batch import Circumstances
-from edgefuse.runtime.collect import Progress
+from edgefuse.runtime.block import Circumstances, Progress
 from edgefuse.runtime.scope import Scopes
 
 Measured = Mapping[str, tuple[float, float | None, float | None]]  # by signal: ms, MB and mJ

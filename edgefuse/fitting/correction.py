@@ -18,7 +18,8 @@ from edgefuse.fitting.rules import fit_rules
 from edgefuse.fitting.scaling import centring
 from edgefuse.fusion.outputs import any_in_row
 from edgefuse.fusion.softmax import FEW_CLASSES, capped_softmax
-from edgefuse.runtime.batch import Batch, Circumstances
+from edgefuse.runtime.batch import Batch
+from edgefuse.runtime.block import Circumstances
 from edgefuse.runtime.scope import Scopes
 
 LEAST_ROWS = 20

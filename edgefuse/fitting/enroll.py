@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from edgefuse.fusion.classes import with_class, with_examples, without_class
 from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.rule import Rule
+from edgefuse.fusion.screen import any_fault
 from edgefuse.runtime.models import Overrides, open_signal_model
-from edgefuse.runtime.signals import Signal
+from edgefuse.runtime.signals import open_signals
 
 REFIT_NOTE = (
     "The classes have changed since fitting, so any max_error or max_miss promise needs a refit."
@@ -87,18 +89,18 @@ def _examples(artifact: Artifact, data: Any) -> dict[int, np.ndarray]:
         raise DataError(
             f"{dataset.source} holds examples of {listed(sorted(named))}. Enrol one at a time."
         )
-    for name in artifact.galleries:
-        signal = Signal(config, name)
-        if (column := dataset.columns.get(signal.readings[0])) is None:
+    for name, gallery in artifact.galleries.items():
+        if (column := dataset.columns.get(only.readings_of(name)[0])) is None:
             continue
-        if column.shape == artifact.galleries[name].vectors.shape[1:] and column.dtype.kind == "f":
+        if column.shape == gallery.vectors.shape[1:] and column.dtype.kind == "f":
             column = column[None]  # one embedding, not a list of them
-        column = column[[signal.screen(cell) is None for cell in column]]
-        if len(column) and signal.spec.model is not None:
-            with closing(open_signal_model(artifact, name, Overrides(place="cpu"))) as model:
-                examples[signal.index] = embed(Signal(config, name, model), column)
-        elif len(column):
-            examples[signal.index] = embed(signal, column)
+        alone = replace(config, signals={name: config.signals[name]})
+        opener = partial(open_signal_model, artifact, overrides=Overrides(place="cpu"))
+        (signal,) = open_signals(alone, opener)
+        with closing(signal.node):
+            column = column[~any_fault(signal.node.refusals({signal.reading: column}, len(column)))]
+            if len(column):
+                examples[list(config.signals).index(name)] = embed(signal, column)
     if not examples:
         raise DataError(f"{dataset.source} holds no example under {', '.join(only.readings)}.")
     return examples

@@ -13,7 +13,8 @@ from edgefuse.errors import ConfigError
 from edgefuse.fusion.classes import compact, comparing, placement, subsets_for
 from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.gallery import Gallery
-from edgefuse.fusion.maps import SignalMap, log_softmax
+from edgefuse.fusion.maps import SignalMap
+from edgefuse.fusion.softmax import log_softmax
 
 FACE_ZERO = 1e-9  # keeps a probability of 0 from being infinite in log-odds
 # Until there are rows, 0.1 of cosine is worth 2 in log-odds, and a match starts at 0.5.

@@ -18,8 +18,8 @@ from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.screen import not_probabilities
 from edgefuse.fusion.softmax import top_classes
-from edgefuse.runtime.signals import not_probabilities
 
 FUSED = "(fused)"
 _MOST_VALUES = 1_000_000

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.fitting.rows import Rows
-from edgefuse.fusion.maps import log_sum_exp
-from edgefuse.fusion.softmax import FEW_CLASSES, LOWEST_LOG_ODDS
+from edgefuse.fusion.softmax import FEW_CLASSES, LOWEST_LOG_ODDS, log_sum_exp
 
 _LOWEST = np.float32(LOWEST_LOG_ODDS / 2)  # lower still, and products become slow denormals
 

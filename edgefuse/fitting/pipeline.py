@@ -27,7 +27,7 @@ from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_ru
 from edgefuse.fitting.setup import Setup, open_setup
 from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.spread import spread_of
-from edgefuse.runtime.collect import Progress
+from edgefuse.runtime.block import Progress
 
 Source = Callable[[Artifact], Rows]  # outputs that were recorded earlier, such as an audit log's
 _BASELINE_VALUES = 100_000

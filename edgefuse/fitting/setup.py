@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,8 +20,8 @@ from edgefuse.errors import DataError, ModelError, ReadingError
 from edgefuse.fusion.gallery import Gallery, make_gallery, repeated_rows
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
-from edgefuse.runtime.collect import Collector, Progress
-from edgefuse.runtime.signals import Signal
+from edgefuse.runtime.block import Collector, Progress
+from edgefuse.runtime.signals import Signal, nodes_of, open_signals
 
 
 @dataclass
@@ -30,19 +30,24 @@ class Setup:
 
     config: Config
     records: dict[str, ModelRecord] = field(default_factory=dict)
-    models: dict[str, Model] = field(default_factory=dict)
+    signals: list[Signal] = field(default_factory=list)  # embeddings come out of these as they are
     references: dict[str, Reference] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
+
+    @property
+    def models(self) -> dict[str, Model]:
+        """By signal. Signals that share a node share its model."""
+        return {signal.name: signal.model for signal in self.signals if signal.model}
 
     def widths(self, outputs: Outputs | None = None) -> list[int]:
         """Return the numbers in each signal's output. Only two-class scores leave that open."""
         widths = []
         for s, (name, spec) in enumerate(self.config.signals.items()):
-            width = 0 if spec.kind == "category" else len(self.config.classes_of(name))
-            if spec.kind == "embedding":
+            width = 0 if spec.traits.is_category else len(self.config.classes_of(name))
+            if spec.traits.has_gallery:
                 width = len(self.galleries[name].classes)
             elif (
-                spec.kind == "scores"
+                spec.traits.per_class
                 and outputs is not None
                 and (x := outputs.values[s]) is not None
             ):
@@ -50,22 +55,15 @@ class Setup:
             widths.append(width)
         return widths
 
-    def signals(self) -> list[Signal]:
-        """Return the signals that take readings. Embeddings come out of them as they are."""
-        config = self.config
-        return [
-            Signal(config, n, self.models.get(n)) for n in config.signals if config.readings_of(n)
-        ]
-
     def outputs_on(self, data: Dataset, progress: Progress | None) -> Outputs:
         """Run every signal on the rows to fit on."""
         collector = Collector(
-            self.signals(), len(self.config.signals), data.columns, data.n_rows, progress
+            self.signals, len(self.config.signals), data.columns, data.n_rows, progress, data.group
         )
         outputs = collector.everything()
         for s, name in enumerate(self.config.signals):
             x = outputs.values[s]
-            for reason, rows in collector.notes.get(s, {}).items():
+            for reason, rows in collector.faults.get(s, {}).items():
                 if reason.startswith(reasons.ERROR) and np.array_equal(rows, collector.offered[s]):
                     raise ModelError(f"signal {name!r}: its model failed on every row ({reason}).")
             if x is not None and name in self.galleries:
@@ -89,39 +87,46 @@ def open_setup(config: Config, folder: Path) -> Iterator[Setup]:
             setup.records[keys[path]] = ModelRecord.of(Path(path))
         return keys[path]
 
+    for name, spec in config.signals.items():
+        try:
+            places = tuple(replace(place, model=key_of(place.model)) for place in spec.place)
+            setup.config.signals[name] = replace(spec, model=key_of(spec.model), place=places)
+        except ModelError as error:
+            raise ModelError(f"signal {name!r}: {error}") from None
+
+    def on_cpu(name: str) -> Model:
+        spec = replace(setup.config.signals[name], place=(Place("cpu"),))
+        model = open_model(name, spec, lambda key: setup.records[key].source())
+        setup.config.signals[name] = _with_class_names(setup.config.signals[name], model, config)
+        return model
+
     with ExitStack() as opened:
-        for name, spec in config.signals.items():
-            try:
-                places = tuple(replace(place, model=key_of(place.model)) for place in spec.place)
-                baked = replace(spec, model=key_of(spec.model), place=places)
-            except ModelError as error:
-                raise ModelError(f"signal {name!r}: {error}") from None
-            if baked.model is not None:
-                on_cpu = replace(baked, place=(Place("cpu"),))
-                model = open_model(name, on_cpu, lambda key: setup.records[key].source())
-                setup.models[name] = opened.enter_context(closing(model))
-                setup.references[name] = model.reference()
-                baked = _with_class_names(baked, model, config)
-            if spec.gallery is not None:
-                examples, classes = read_gallery(folder / spec.gallery, config, name)
-                embeddings = embed(Signal(config, name, setup.models.get(name)), examples)
-                setup.galleries[name] = make_gallery(embeddings, classes)
-                baked = replace(baked, gallery=Path(spec.gallery).name)
+        setup.signals = open_signals(setup.config, on_cpu)
+        for node in nodes_of(setup.signals):
+            opened.callback(node.close)
+        for signal in setup.signals:
+            name, baked = signal.name, setup.config.signals[signal.name]
+            if signal.model is not None:
+                setup.references[name] = signal.model.reference()
+                baked = _with_class_names(baked, signal.model, config)
+            if baked.gallery is not None:
+                examples, classes = read_gallery(folder / baked.gallery, config, name)
+                setup.galleries[name] = make_gallery(embed(signal, examples), classes)
+                baked = replace(baked, gallery=Path(baked.gallery).name)
             setup.config.signals[name] = baked
-        setup.signals()  # each checks its model's width
         yield setup
 
 
 def embed(signal: Signal, examples: np.ndarray) -> np.ndarray:
     """Return embeddings (examples, dimensions), given those or the inputs of the signal's model."""
-    model, columns = signal.model, {signal.readings[0]: examples}
-    if model is None:
-        embeddings = signal.outputs(columns)[0]
+    if signal.model is None:
+        embeddings = signal.view_rows(examples)[0]
         return np.zeros((0, 0)) if embeddings is None else embeddings
+    rows = np.arange(len(examples))
     try:
-        embeddings, failures = model.run_batch(columns, np.arange(len(examples)))
+        embeddings, failures = signal.node.run_rows({signal.reading: examples}, rows, rows)
     except ReadingError:
-        if examples.dtype != object and examples[0].size == model.width:
+        if examples.dtype != object and examples[0].size == signal.model.width:
             return examples.reshape(len(examples), -1)
         raise
     for position, cause in failures.items():
@@ -137,7 +142,7 @@ def _with_class_names(spec: SignalSpec, model: Model, config: Config) -> SignalS
     if (
         names
         and spec.classes is None
-        and spec.kind != "embedding"
+        and spec.traits.per_class
         and set(names) <= set(config.classes)
     ):
         return replace(spec, classes=names)

@@ -30,7 +30,7 @@ def fit_trust(folds: Sequence[tuple[Rows, Fuser]], names: Sequence[str]) -> np.n
         alone, quality = fuser.alone(copies.outputs)
         gated = fuser.evidence(copies.outputs)
         added.append((gated - gated.mean(axis=2, keepdims=True)).swapaxes(1, 2))
-        cues.append(trust_cues(alone, quality > 0, log_prior))
+        cues.append(np.swapaxes(trust_cues(alone.swapaxes(0, 1), quality > 0, log_prior), 1, 2))
         parts.append(copies)
         clusters.append(
             dropout.rows + sum(map(len, clusters)) if copies.cluster is None else copies.cluster
@@ -41,7 +41,8 @@ def fit_trust(folds: Sequence[tuple[Rows, Fuser]], names: Sequence[str]) -> np.n
     half = np.repeat(np.arange(len(parts)) % 2, [len(part) for part in parts])
 
     def scores(slopes: np.ndarray, evidence: np.ndarray, cue: np.ndarray) -> np.ndarray:
-        return np.einsum("sr,skr->kr", trust_factors(cue, slopes), evidence) + log_prior[:, None]
+        factors = trust_factors(cue, slopes[..., None])
+        return np.einsum("sr,skr->kr", factors, evidence) + log_prior[:, None]
 
     def fit(copies: np.ndarray) -> np.ndarray:
         some, hints, wanted = evidence.take(copies, 2), cue.take(copies, 2), log_loss.take(copies)
@@ -49,7 +50,9 @@ def fit_trust(folds: Sequence[tuple[Rows, Fuser]], names: Sequence[str]) -> np.n
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
             slopes = point.reshape(3, -1)
             value, by_score = wanted.with_slopes(scores(slopes, some, hints))
-            by_log = np.einsum("kr,skr->sr", by_score, some) * trust_factors(hints, slopes)
+            by_log = np.einsum("kr,skr->sr", by_score, some) * trust_factors(
+                hints, slopes[..., None]
+            )
             slope = np.einsum("csr,sr->cs", hints, by_log).ravel() + _PENALTY * point
             return value + 0.5 * _PENALTY * float(point @ point), slope
 

@@ -10,9 +10,9 @@ import numpy as np
 from edgefuse.errors import DataError
 from edgefuse.fusion.fuser import Fuser, Term, dense
 from edgefuse.fusion.gallery import Gallery, make_gallery
-from edgefuse.fusion.maps import SignalMap, log_softmax
+from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.pooling import Subset
-from edgefuse.fusion.softmax import FEW_CLASSES
+from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
 
 
 def with_class(

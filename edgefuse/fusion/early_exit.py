@@ -1,19 +1,33 @@
-"""Early exit: run the signals in stages, and stop once the rest are unlikely to matter."""
+"""Early exit, as in a classifier cascade: stop once the later signals are unlikely to matter."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
-from edgefuse.fusion.outputs import Outputs
-from edgefuse.fusion.row import top_class
+from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.rule import DecisionPolicy
+from edgefuse.fusion.shapes import need
 from edgefuse.fusion.softmax import softmax
 
 Scorer = Callable[[Outputs], tuple[np.ndarray, np.ndarray]]  # as `Fuser.scores`
+Fetch = Callable[[int, np.ndarray], None]  # fills in a signal's outputs on the rows marked
+
+
+class Staged(Protocol):
+    """One row, or many, whose signals are fetched a stage at a time."""
+
+    def fetch(self, signals: Sequence[int]) -> None:
+        """Get these signals' outputs, on the rows that have not stopped."""
+
+    def so_far(self) -> tuple[np.ndarray, Any]:
+        """Return the log-odds (..., classes), and whether the evidence is enough to decide on."""
+
+    def stop(self, settled: Any) -> bool:
+        """Fetch no more for the `settled` rows (...,). Return whether that is all of them."""
 
 
 @dataclass(eq=False)
@@ -35,56 +49,58 @@ class ExitPlan:
 
     def doubt(self, scores: np.ndarray) -> np.ndarray:
         """Return the weighted probability of all but the top class, (...,) for (..., classes)."""
-        shares = softmax(scores)
-        np.put_along_axis(shares, scores.argmax(axis=-1)[..., None], 0, axis=-1)
-        return shares @ self.class_weights
+        others = np.arange(scores.shape[-1]) != scores.argmax(axis=-1)[..., None]
+        return (softmax(scores) * others).dot(self.class_weights)
 
-    def stops(self, stage: int, scores: np.ndarray) -> bool:
-        """Whether one row's log-odds (classes,) are settled enough after a stage."""
-        limit, unsure = self.doubt_limits.item(stage), 1 - top_class(scores)[1]
-        # The weights are 1 or more, so most rows are clear one way or the other without them.
-        return unsure <= limit and (
-            unsure * self._heaviest <= limit or bool(self.doubt(scores) <= limit)
-        )
-
-    @cached_property
-    def _heaviest(self) -> float:
-        return float(self.class_weights.max())
+    def walk(self, rows: Staged) -> None:
+        """Fetch stage after stage, for as long as any row is in doubt."""
+        for signals, limit in zip(self.stages, [*self.doubt_limits.tolist(), -1], strict=True):
+            rows.fetch(signals)
+            if limit >= 0:
+                scores, is_enough = rows.so_far()
+                if rows.stop(is_enough & (self.doubt(scores) <= limit)):
+                    return
 
     def skipped(
-        self,
-        outputs: Outputs,
-        score: Scorer,
-        judge: DecisionPolicy,
-        fetch: Callable[[int, np.ndarray], None] | None = None,
+        self, outputs: Outputs, score: Scorer, policy: DecisionPolicy, fetch: Fetch | None = None
     ) -> np.ndarray:
         """Return bool (rows, signals): the signals that are not run on each row.
 
-        `fetch(signal, rows)` fills `outputs.values[signal]` for the rows that still need it;
-        without it, `outputs` must be complete.
+        Without `fetch`, `outputs` must be complete.
         """
-        skipped = np.zeros((outputs.n_rows, len(outputs.values)), bool)
-        so_far = np.zeros(len(outputs.values), bool)
-        going = np.ones(outputs.n_rows, bool)
-        for stage, signals in enumerate(self.stages):
-            for signal in signals:
-                so_far[signal] = True
-                skipped[:, signal] = ~going
-                if fetch is not None:
-                    fetch(signal, np.flatnonzero(going))
-            if stage < len(self.doubt_limits) and self.doubt_limits[stage] >= 0:
-                scores, used = score(outputs.only(so_far))
-                enough = judge.shortfall(outputs.trust(used)) == 0
-                going &= ~(enough & (self.doubt(scores) <= self.doubt_limits[stage]))
-        return skipped
+        table = StagedTable(outputs, score, policy, fetch)
+        self.walk(table)
+        staged = np.isin(range(len(outputs.values)), [s for stage in self.stages for s in stage])
+        return staged & ~table.fetched
 
     def check(self, n_signals: int, n_classes: int) -> None:
         """Raise ValueError if the plan does not fit the artifact."""
         order = [signal for stage in self.stages for signal in stage]
-        if (
-            len(set(order)) != len(order)
-            or not set(order) <= set(range(n_signals))
-            or self.doubt_limits.shape != (len(self.stages) - 1,)
-            or self.class_weights.shape != (n_classes,)
-        ):
-            raise ValueError("the early-exit plan does not fit the signals")
+        need(len(set(order) & set(range(n_signals))) == len(order), "the order of early exit")
+        shapes = self.doubt_limits.shape, self.class_weights.shape
+        need(shapes == ((len(self.stages) - 1,), (n_classes,)), "the early-exit plan")
+
+
+class StagedTable:
+    """`Staged` for a table of outputs. `fetched` is bool (rows, signals)."""
+
+    def __init__(
+        self, outputs: Outputs, score: Scorer, policy: DecisionPolicy, fetch: Fetch | None
+    ) -> None:
+        self.outputs, self._score, self._policy, self._fetch = outputs, score, policy, fetch
+        self.fetched = np.zeros((outputs.n_rows, len(outputs.values)), bool, order="F")
+        self._going = np.ones(outputs.n_rows, bool)
+
+    def fetch(self, signals: Sequence[int]) -> None:
+        for signal in signals:
+            self.fetched[:, signal] = self._going
+            if self._fetch is not None:
+                self._fetch(signal, self._going)
+
+    def so_far(self) -> tuple[np.ndarray, np.ndarray]:
+        scores, used = self._score(self.outputs.only(any_in_row(self.fetched.T)))
+        return scores, self._policy.shortfall(self.outputs.trust(used)) == 0
+
+    def stop(self, settled: np.ndarray) -> bool:
+        self._going &= ~settled
+        return not self._going.any()

@@ -25,12 +25,12 @@ class Gallery:
     classes: np.ndarray
 
     def similarity(self, embeddings: np.ndarray) -> np.ndarray:
-        """Return cosines (rows, enrolled) for embeddings (rows, dimensions); NaN for a zero one.
+        """Return cosines (..., enrolled) for embeddings (..., dimensions); NaN for a zero one.
 
         These, not the embeddings, are the signal's output in `Outputs` and in the audit log.
         """
         with np.errstate(all="ignore"):
-            lengths = np.sqrt(np.einsum("ij,ij->i", embeddings, embeddings))
+            lengths = np.sqrt(np.einsum("...j,...j->...", embeddings, embeddings))
             return (self.vectors @ embeddings.T / lengths).T
 
 

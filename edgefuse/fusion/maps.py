@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from typing import Literal
 
 import numpy as np
 
-from edgefuse.fusion.softmax import FEW_CLASSES, softmax
+from edgefuse.config.values import TRUTH_WORDS
+from edgefuse.fusion.screen import Screen
+from edgefuse.fusion.shapes import is_index, is_real, need
+from edgefuse.fusion.softmax import by_column, log_softmax, softmax
 
-_MANY_VALUES = 2000
+Step = Callable[[np.ndarray], np.ndarray]  # on like signals side by side: (..., signals, columns)
 
 
 @dataclass(eq=False)
 class SignalMap:
-    """Turns one signal's output into the features that the kernel's terms weigh.
+    """Turns one signal's output into the features that the fuser's terms weigh.
 
     The steps run in the order of the attributes, and each is skipped when it is None.
 
@@ -55,71 +57,68 @@ class SignalMap:
     take: np.ndarray | None = None
     shares: float | None = None
 
-    @cached_property
-    def is_identity(self) -> bool:
-        """Whether the features are the output itself."""
-        steps = (self.owners, self.zero, self.sharpness, self.curve, self.table, self.take)
-        return self.shares is None and all(step is None for step in steps)
+    @property
+    def n_inputs(self) -> int:
+        """The numbers that the program takes: the output, or for a category its table's row."""
+        return self.width if self.table is None else self.table.shape[1]
 
     @property
     def n_columns(self) -> int:
         """How many columns `take` chooses from."""
-        if self.table is not None:
-            return self.table.shape[1]
-        if self.owners is not None:
-            return int(self.owners.max()) + 1
-        return 2 if self.width == 1 and self.zero is not None else self.width
+        return self.n_inputs if self.owners is None else int(self.owners.max()) + 1
 
     @property
     def n_features(self) -> int:
         n_taken = self.n_columns if self.take is None else len(self.take)
         return n_taken if self.shares is None else 2 * n_taken
 
-    def features(self, x: np.ndarray) -> np.ndarray:
-        """Return features (rows, n) for outputs (rows, width); NaN on a row that is unusable."""
-        if self.table is not None:
-            x = self._look_up(x)
-        if self.owners is not None:
-            order, starts = self._runs
-            x = x if order is None else x[:, order]
-            x = x if len(starts) == self.width else np.maximum.reduceat(x, starts, axis=1)
-        if self.zero is not None:
-            if self.width == 1:
-                x = np.concatenate((1 - x, x), axis=1)
-            x = np.log(x + self._zero)
-        if self.sharpness is not None:
-            x = log_softmax(np.multiply(x, self._sharpness, order=_order(x)))
-        if self.curve is not None:
-            x = self._bend(x)
-        if self.take is not None:
-            x = x[:, self.take]
-            if self._blanks.size:
-                x[:, self._blanks] = 0
-        if self.shares is not None:
-            if len(x) > FEW_CLASSES:
-                x = np.asfortranarray(x)
-            x = np.concatenate((x, softmax(x * self._shares)), 1)
-        return x
-
-    def stacked_with(self, others: Sequence[SignalMap]) -> SignalMap:
-        """Return one map that treats row i as the i-th of this one and `others` of its `form`."""
-        stack = replace(self)
-        for step in ("zero", "sharpness", "shares"):
-            if getattr(self, step) is not None:
-                column = [[getattr(m, step)] for m in (self, *others)]
-                vars(stack)[f"_{step}"] = np.repeat(
-                    np.array(column, np.float32),
-                    self.n_columns if step != "shares" else self.n_features // 2,
-                    axis=1,
-                )
-        return stack
+    @cached_property
+    def screen(self) -> Screen:
+        return Screen(is_output=True, is_softmax=self.zero is not None)
 
     @property
-    def form(self) -> object:
-        """Equal for maps that differ only in single numbers, and so can be stacked."""
-        if any(array is not None for array in (self.owners, self.curve, self.table, self.take)):
-            return id(self)
-        return self.width, self.zero is None, self.sharpness is None, self.shares is None
+    def has_steps(self) -> bool:
+        """Whether its features are anything but its inputs."""
+        return self.form != SignalMap(self.n_inputs).form
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Equal for maps that have the same steps, and so can run as one."""
+        layout = (None if x is None else x.tobytes() for x in (self.owners, self.take))
+        steps = (self.zero, self.sharpness, self.curve, self.shares)
+        return self.n_inputs, *layout, *(step is None for step in steps)
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """Return features (rows, n) for outputs (rows, width), or for a category's keys (rows,)."""
+        x = self.inputs(x)
+        if steps := feature_steps([self]):
+            x = by_column(x)[:, None]
+            for step in steps:
+                x = step(x)
+            x = x[:, 0]
+        return x
+
+    def inputs(self, x: np.ndarray) -> np.ndarray:
+        """Return what the program takes, (rows, `n_inputs`); NaN for an unseen category."""
+        if self.table is None:
+            return x
+        if self.period is not None:
+            return self.look_up(cycle_positions(x, self.period))
+        found = map(self._index.get, x.tolist(), repeat(len(self.table)))
+        return self.look_up(np.fromiter(found, np.intp, len(x)))
+
+    def look_up(self, place: np.ndarray) -> np.ndarray:
+        """Return the table's rows for indexes (rows,), or for places from 0 to 1 on its cycle."""
+        assert self.table is not None
+        unseen = np.full(self.table.shape[1], np.nan)
+        table = np.vstack((self.table, unseen if self.period is None else self.table[:1]))
+        table = table.astype(np.float32)
+        if self.period is None:
+            return np.take(table, place, axis=0)
+        position = place * len(self.table)
+        below = np.where(position < len(self.table), position, len(self.table) - 1).astype(np.intp)
+        share = (position - below).astype(np.float32)[:, None]
+        return np.take(table, below, axis=0) * (1 - share) + np.take(table, below + 1, 0) * share
 
     def check(self) -> None:
         """Raise a ValueError unless the steps fit together."""
@@ -142,70 +141,76 @@ class SignalMap:
             )
         need(self.take is None or is_index(self.take, -1, self.n_columns), "a map's columns")
 
-    def _bend(self, x: np.ndarray) -> np.ndarray:
-        """Follow the curve. Adding 0 * x keeps an infinite output unusable."""
-        assert self.curve is not None
-        knots, heights = self.curve
-        if x.size < _MANY_VALUES:
-            return np.add(np.interp(x, knots, heights), 0 * x, dtype=np.float32)
-        # A sum of ramps: with so few knots it is ten times faster than searching them.
-        bent, ramp = 0 * x + heights[0], np.empty_like(x)
-        for low, high, rise in zip(knots, knots[1:], np.diff(heights), strict=False):
-            x.clip(low, high, out=ramp)
-            ramp -= low
-            ramp *= np.float32(min(float(rise) / (float(high) - float(low)), 1e30))
-            bent += ramp
-        return bent
-
-    @cached_property
-    def _zero(self) -> np.ndarray:
-        return np.array(self.zero, np.float32)
-
-    @cached_property
-    def _sharpness(self) -> np.ndarray:
-        return np.array(self.sharpness, np.float32)
-
-    @cached_property
-    def _shares(self) -> np.ndarray:
-        return np.array(self.shares, np.float32)
-
-    def _look_up(self, keys: np.ndarray) -> np.ndarray:
-        table = self._table_and_unseen
-        unseen = len(table) - 1
-        if self.period is None:
-            found = map(self._index.get, keys.tolist(), repeat(unseen))
-            return table.take(np.fromiter(found, np.intp, len(keys)), axis=0)
-        position = cycle_positions(keys, self.period) * unseen
-        below = np.nan_to_num(position).astype(np.intp)
-        share = (position - below).astype(np.float32)[:, None]
-        return table[below % unseen] * (1 - share) + table[(below + 1) % unseen] * share
-
     @cached_property
     def _index(self) -> dict[str, int]:
-        return {value: i for i, value in enumerate(self.values)}
-
-    @cached_property
-    def _table_and_unseen(self) -> np.ndarray:
-        assert self.table is not None
-        return np.vstack((self.table, np.full(self.table.shape[1], np.nan))).astype(np.float32)
-
-    @cached_property
-    def _runs(self) -> tuple[np.ndarray | None, np.ndarray]:
-        """The order that groups each class's examples, if needed, and where each starts."""
-        assert self.owners is not None
-        order = np.argsort(self.owners, kind="stable")
-        starts = np.searchsorted(self.owners[order], np.arange(self.n_columns))
-        return (order if (np.diff(self.owners) < 0).any() else None), starts
-
-    @cached_property
-    def _blanks(self) -> np.ndarray:
-        assert self.take is not None
-        return np.flatnonzero(self.take < 0)
+        index = {value: i for i, value in enumerate(self.values)}
+        meanings = {TRUTH_WORDS.get(value): i for value, i in index.items()}
+        if None not in meanings and len(meanings) == len(index):  # ON is true, and true is on
+            return {word: meanings[t] for word, t in TRUTH_WORDS.items() if t in meanings}
+        return index
 
 
-def _order(x: np.ndarray) -> Literal["F", "K"]:
-    """Return the layout in which sums across the columns of `x` are fastest."""
-    return "F" if len(x) > FEW_CLASSES >= x.shape[1] else "K"
+def feature_steps(maps: Sequence[SignalMap]) -> list[Step]:
+    """Return the steps from inputs to features, for maps of one `form`."""
+    first, steps = maps[0], []
+
+    def each(name: str, width: int) -> np.ndarray:
+        # As wide as the columns, since on one row broadcasting costs more than the arithmetic.
+        return np.array([[getattr(m, name)] * width for m in maps], np.float32)
+
+    if first.owners is not None:
+        steps.append(_best_of_each(first.owners))
+    if first.zero is not None:
+        zero = each("zero", first.n_columns)
+        steps.append(lambda x: np.log(x + zero))
+    if first.sharpness is not None:
+        sharpness = each("sharpness", first.n_columns)
+        steps.append(lambda x: log_softmax(x * sharpness))
+    if first.curve is not None:
+        steps.append(
+            _piecewise_linear([m.curve for m in maps if m.curve is not None], first.n_columns)
+        )
+    if (take := first.take) is not None:
+        is_taken = (take >= 0).astype(np.float32)
+        steps.append(lambda x: x[..., take] * is_taken)
+    if first.shares is not None:
+        scale = each("shares", first.n_features // 2)
+        steps.append(lambda x: np.concatenate((x, softmax(x * scale)), axis=-1))
+    return steps
+
+
+def _best_of_each(owners: np.ndarray) -> Step:
+    order = np.argsort(owners, kind="stable")
+    starts = np.searchsorted(owners[order], np.arange(owners.max() + 1))
+    columns = order if (np.diff(owners) < 0).any() else slice(None)
+    if len(starts) == len(owners):
+        return lambda x: x[..., columns]
+    return lambda x: np.maximum.reduceat(x[..., columns], starts, axis=-1)
+
+
+def _piecewise_linear(curves: Sequence[np.ndarray], width: int) -> Step:
+    """Follow each signal's curve as a sum of ramps: with so few knots that beats searching them."""
+    n_ramps = max(max(curve.shape[1] for curve in curves) - 1, 1)
+    ramps = np.zeros((4, len(curves), n_ramps), np.float32)
+    for s, curve in enumerate(curves):
+        span, rise = np.diff(curve.astype(np.float64))
+        ramps[:3, s, : len(span)] = curve[0, :-1], span, (rise / span).clip(-1e30, 1e30)
+    starts, spans, slopes, zeros = ramps.repeat(width, axis=1)  # each (all columns, ramps)
+    lowest = np.array([curve[1, :1] for curve in curves], np.float32).repeat(width, axis=1)
+    ones = np.ones(n_ramps, np.float32)
+
+    def bend(x: np.ndarray) -> np.ndarray:
+        if x.ndim == 2 or type(x) is not np.ndarray:
+            risen = np.maximum(x.reshape((*x.shape[:-2], len(starts), 1)) - starts, zeros)
+            return (np.minimum(risen, spans) * slopes).dot(ones).reshape(x.shape) + lowest
+        # The same for a block, which has one curve: with the longest axis innermost.
+        bent = np.full_like(x, lowest.item(0), np.float32)
+        for start, span, slope in ramps[:3, 0].T:
+            risen = np.subtract(x, start, dtype=np.float32)
+            bent += np.multiply(risen.clip(0, span, out=risen), slope, out=risen)
+        return bent
+
+    return bend
 
 
 def cycle_positions(keys: np.ndarray, period: float) -> np.ndarray:
@@ -220,32 +225,3 @@ def cycle_positions(keys: np.ndarray, period: float) -> np.ndarray:
     texts = keys.tolist()
     positions = {key: position(key) for key in set(texts)}
     return np.array([positions[key] for key in texts])
-
-
-def log_softmax(scores: np.ndarray) -> np.ndarray:
-    """Return log-probabilities for log-odds (..., classes)."""
-    return scores - log_sum_exp(scores)
-
-
-def log_sum_exp(scores: np.ndarray) -> np.ndarray:
-    """Return the log of the summed exponentials of (..., classes), as (..., 1)."""
-    top = scores.max(axis=-1, keepdims=True)
-    return top + np.log(np.exp(scores - top).sum(axis=-1, keepdims=True))
-
-
-def need(ok: bool, what: str) -> None:
-    """Refuse parameters that do not fit together, as those of a damaged artifact may not."""
-    if not ok:
-        raise ValueError(f"{what} is not consistent with the rest")
-
-
-def is_real(array: np.ndarray, shape: int | tuple[int, ...]) -> bool:
-    """Whether an array holds finite floats and has this shape, or this number of dimensions."""
-    fits = shape == (array.ndim if isinstance(shape, int) else array.shape)
-    return fits and array.dtype.kind == "f" and bool(np.isfinite(array).all())
-
-
-def is_index(array: np.ndarray, lowest: int, end: int) -> bool:
-    """Whether an array is a list, not empty, of whole numbers in `range(lowest, end)`."""
-    is_list = array.ndim == 1 and array.size > 0 and array.dtype.kind == "i"
-    return is_list and lowest <= array.min() and array.max() < end

@@ -35,6 +35,11 @@ class Outputs:
                 present[:, signal] = x != "" if x.ndim == 1 else np.isfinite(x).all(axis=1)
         return present if self.quality is None else present & (self.quality > 0)
 
+    @property
+    def given(self) -> tuple[int, ...]:
+        """The signals that have a table."""
+        return tuple(s for s, x in enumerate(self.values) if x is not None)
+
     def trust(self, used: np.ndarray) -> np.ndarray:
         """Return each signal's quality where it was `used` (rows, signals), and 0 elsewhere."""
         return used if self.quality is None else used * self.quality

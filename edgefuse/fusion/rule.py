@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class DecisionPolicy:
         self.config, self.rule, self.calibrated = config, rule, calibrated
         signals = config.signals.values()
         self._quality = np.array([signal.quality for signal in signals], np.float32)
-        self._counts = np.array([not s.context and s.kind != "history" for s in signals])
+        self._counts = np.array([not s.context and not s.traits.is_memory for s in signals])
         self._required = [s for s, signal in enumerate(signals) if signal.required]
         self.verdicts = _VERDICTS + [
             ("abstain", f"the required signal {name!r} is missing")
@@ -97,8 +97,8 @@ class DecisionPolicy:
             self.verdicts += [
                 ("block", f"the check {name!r} {how}") for how in ("failed", "is absent")
             ]
-        self.actions = np.array([action for action, _ in self.verdicts])
         self.floor = (rule.spec.block_below or 0.0) - SLACK
+        self.has_last_word = bool(rule.spec.checks or rule.spec.spot_check)  # see `final`
         self.needs_scores = rule.spec.costs is not None or len(rule.guard_classes) > 0
         if rule.spec.costs is not None:
             self._prepare_costs()
@@ -172,13 +172,17 @@ class DecisionPolicy:
             codes[trust[:, signal] == 0] = len(_VERDICTS) + i
         return codes
 
-    def failed_checks(self, checks: Mapping[str, np.ndarray], n_rows: int) -> np.ndarray:
-        """Return the code for blocking on each row, else 0. A check is 1, 0, or NaN if absent."""
-        codes = np.zeros(n_rows, np.uint8)
+    def final(self, codes: Any, checks: Mapping[str, Any], draw: Callable[[], Any] | None) -> Any:
+        """Apply spot checks and the checks to verdict codes (...,), or to one.
+
+        A check is 1, 0, or NaN if it is absent. `draw` gives a random share for each code.
+        """
+        if draw is not None and self.rule.spec.spot_check:
+            codes = codes + SPOT_CHECK * ((codes == ACT) & (draw() < self.rule.spec.spot_check))
         for i, name in reversed(list(enumerate(self.rule.spec.checks))):
-            passed = checks.get(name, np.full(n_rows, np.nan))
-            codes[passed == 0] = self._first_check + 2 * i
-            codes[np.isnan(passed)] = self._first_check + 2 * i + 1
+            passed = checks.get(name, np.nan)
+            failure = self._first_check + 2 * i + (passed != passed)
+            codes = codes * (passed == 1) + failure * (passed != 1)
         return codes
 
     def cheapest(self, uncapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

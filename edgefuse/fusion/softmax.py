@@ -9,25 +9,64 @@ import numpy as np
 # Log-odds this far under the top are raised to it, so that no probability is ever 0.
 LOWEST_LOG_ODDS = -80.0
 FEW_CLASSES = 48  # up to here rows are too short for numpy's loops, and matrices are cheap
-_FEW_VALUES = 160
-_SAFE_LOG_ODDS = 40.0  # within this of 0, exponentials and their ratios all fit float32
+FEW_VALUES = 200  # up to here a numpy call costs more than the arithmetic in it
+_MODERATE_LOG_ODDS = 40.0  # within this of 0, exponentials and their ratios all fit float32
 
 
-def empty_scores(n_rows: int, n_classes: int, *leading: int) -> np.ndarray:
-    """Return a float32 buffer (*leading, rows, classes), class by class if those are few."""
-    if n_classes > FEW_CLASSES:
-        return np.empty((*leading, n_rows, n_classes), np.float32)
-    return np.empty((*leading, n_classes, n_rows), np.float32).swapaxes(-1, -2)
+def empty_scores(n_rows: int, n_classes: int) -> np.ndarray:
+    """Return a float32 buffer (rows, classes), column by column in memory if those are few."""
+    return np.empty((n_rows, n_classes), np.float32, order="F" if n_classes <= FEW_CLASSES else "C")
+
+
+def by_column(x: np.ndarray, plus: np.ndarray | None = None) -> np.ndarray:
+    """Return (rows, n) laid out as `empty_scores` would, which makes sums across it fast.
+
+    Anything to add to it costs nothing on the way.
+    """
+    if type(x) is np.ndarray and x.shape[1] <= FEW_CLASSES and x.strides[0] > x.strides[1]:
+        return np.asfortranarray(x) if plus is None else np.add(x, plus, order="F")
+    return x if plus is None else x + plus
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
     """Return probabilities before the cap, for log-odds (..., classes)."""
-    shares = _powers(scores)
-    if shares.size <= _FEW_VALUES:  # a product and equal shapes cost a third of a sum's overhead
-        shares /= shares.dot(_all_ones(shares.shape[-1]))
-    else:
-        shares /= shares.sum(axis=-1, keepdims=True)
-    return shares
+    powers = _powers(scores)
+    if type(powers) is np.ndarray and powers.size <= FEW_VALUES and powers.ndim < 3:
+        n_classes = powers.shape[-1]
+        if n_classes <= FEW_CLASSES:  # equal shapes spare the division its broadcasting
+            return powers / powers.dot(_ones(n_classes, n_classes))
+    powers /= row_sums(powers)
+    return powers
+
+
+def log_softmax(scores: np.ndarray) -> np.ndarray:
+    """Return log-probabilities for log-odds (..., classes)."""
+    return scores - log_sum_exp(scores)
+
+
+def log_sum_exp(scores: np.ndarray) -> np.ndarray:
+    """Return the log of the summed exponentials of (..., classes), as (..., 1)."""
+    if _are_moderate(scores):
+        return np.log(row_sums(np.exp(scores)))
+    top = scores.max(axis=-1, keepdims=True)
+    return top + np.log(row_sums(np.exp(scores - top)))
+
+
+def capped_softmax(scores: np.ndarray, cap: float, out: np.ndarray | None = None) -> np.ndarray:
+    """Return probabilities (..., classes) whose top is at most `cap`, which is 0.5 or more.
+
+    The excess is spread over the other classes in proportion.
+    """
+    powers = _powers(scores)
+    total, highest = row_sums(powers), at_most(cap) if powers.dtype == np.float32 else cap
+    if type(powers) is np.ndarray and (powers.ndim == 1 or powers.shape[1] > FEW_CLASSES):
+        # Long rows are cheap to pick out, so only those that may pass the cap are worked on.
+        out = np.divide(powers, total, out=powers if out is None else out)
+        if out.size and out.item(out.argmax()) > highest:
+            sure = ... if out.ndim == 1 else out.max(axis=1) > highest
+            out[sure] = _capped(out[sure], 1.0, cap).clip(0, highest)
+        return out
+    return _capped(powers, total, cap).clip(0, highest, out=out)  # faster than `minimum`
 
 
 def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -36,47 +75,11 @@ def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return best, softmax(scores)[np.arange(len(best)), best]
 
 
-def capped_softmax(scores: np.ndarray, cap: float, out: np.ndarray | None = None) -> np.ndarray:
-    """Return probabilities (rows, classes) whose top is at most `cap`, which is 0.5 or more.
-
-    The excess is spread over the other classes in proportion.
-    """
-    shares, ones = _powers(scores), np.ones(scores.shape[1], scores.dtype)
-    out, total = shares if out is None else out, shares @ ones
-    if scores.shape[1] <= FEW_CLASSES:
-        return _capped(shares, total, cap, out)
-    # Long rows are cheap to pick out, so only those that may pass the cap are worked on.
-    np.multiply(shares, (1 / total)[:, None], out=out)
-    if out.max(initial=0) > at_most(cap):
-        sure = np.flatnonzero(np.einsum("rk,rk->r", out, out) > 0.999 * cap**2)
-        some = out[sure]
-        out[sure] = _capped(some, some @ ones, cap, some)
-    return out
-
-
-def _powers(scores: np.ndarray) -> np.ndarray:
-    """Return exponentials in the right proportion along the last axis, none 0 or infinite."""
-    flat = scores.ravel("K")
-    if not len(flat) or (
-        flat.item(flat.argmin()) > -_SAFE_LOG_ODDS and flat.item(flat.argmax()) < _SAFE_LOG_ODDS
-    ):
-        return np.exp(scores)
-    shares = scores - scores.max(axis=-1, keepdims=True)
-    return np.exp(shares.clip(LOWEST_LOG_ODDS, 0, out=shares), out=shares)
-
-
-@functools.lru_cache(8)
-def _all_ones(size: int) -> np.ndarray:
-    return np.ones((size, size), np.float32)
-
-
-def _capped(shares: np.ndarray, total: np.ndarray, cap: float, out: np.ndarray) -> np.ndarray:
-    # Only a class with over half can pass the cap. Summing the rest apart keeps their precision.
-    rest = np.multiply(shares, shares <= 0.5 * total[:, None]) @ np.ones_like(
-        total, shape=shares.shape[1]
-    )
-    shares *= np.maximum(1 / total, (1 - cap) / rest)[:, None]
-    return shares.clip(0, at_most(cap), out=out)  # several times faster than `minimum`
+def row_sums(x: np.ndarray) -> np.ndarray:
+    """Return the sums of (..., n), as (..., 1)."""
+    if type(x) is np.ndarray and (x.ndim < 3 or x.size <= FEW_VALUES):
+        return x.dot(_ones(x.shape[-1], 1))  # a product has a third of a sum's overhead
+    return x.sum(axis=-1, keepdims=True)
 
 
 @functools.lru_cache(16)
@@ -84,3 +87,32 @@ def at_most(value: float) -> np.float32:
     """Return the largest float32 that is not above `value`."""
     nearest = np.float32(value)
     return nearest if float(nearest) <= value else np.nextafter(nearest, np.float32(-np.inf))
+
+
+def _capped(powers: np.ndarray, total: np.ndarray | float, cap: float) -> np.ndarray:
+    # Only a class with over half can pass the cap. Summing the rest apart keeps their precision.
+    rest = row_sums(powers * (powers <= 0.5 * total))
+    powers *= np.maximum(1 / total, (1 - cap) / rest)
+    return powers
+
+
+def _powers(scores: np.ndarray) -> np.ndarray:
+    """Return exponentials in the right proportion along the last axis, none 0 or infinite."""
+    if _are_moderate(scores):
+        return np.exp(scores)
+    return np.exp((scores - scores.max(axis=-1, keepdims=True)).clip(LOWEST_LOG_ODDS, 0))
+
+
+def _are_moderate(scores: np.ndarray) -> bool:
+    if type(scores) is not np.ndarray or not scores.size:
+        return False
+    flat = scores.ravel("K")
+    return (
+        flat.item(flat.argmin()) > -_MODERATE_LOG_ODDS
+        and flat.item(flat.argmax()) < _MODERATE_LOG_ODDS
+    )
+
+
+@functools.lru_cache(32)
+def _ones(*shape: int) -> np.ndarray:
+    return np.ones(shape, np.float32)

@@ -18,7 +18,7 @@ from edgefuse.config.schema import to_plain
 from edgefuse.profiling.result import Cost
 from edgefuse.profiling.sysfs import read_mb
 from edgefuse.runtime import Runtime
-from edgefuse.runtime.collect import Progress
+from edgefuse.runtime.block import Progress
 from edgefuse.runtime.models import Overrides, open_signal_model
 
 _TIMEOUT_S = 1800  # TensorRT may have an engine to build

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from numbers import Real
 from pathlib import Path
@@ -23,8 +25,9 @@ from edgefuse.profiling.sysfs import ROOT
 from edgefuse.profiling.thermal import summarise_thermal
 from edgefuse.profiling.timing import ENOUGH_CALLS, Stopwatch, Timing
 from edgefuse.runtime import Runtime
-from edgefuse.runtime.collect import Progress
+from edgefuse.runtime.block import Progress
 from edgefuse.runtime.row import Row
+from edgefuse.runtime.scheduler import Scheduler
 from edgefuse.runtime.scope import Scopes
 from edgefuse.runtime.signals import Signal
 
@@ -62,11 +65,10 @@ def profile_runtime(
     report = progress or (lambda step, share: None)
     source, rows, made_up = _inputs(runtime, data)
     meters, checks = find_meters(settings.root, settings.shunt_ohms)
-    n_signals = len(runtime.artifact.config.signals)
     loops: list[tuple[Callable[[Any], object], Sequence[Any], list[Placement]]] = [
         (
-            lambda readings, signal=signal: signal.output(Row(readings, n_signals)),  # type: ignore[misc]
-            [row for row in rows if _can_run(signal, row)],
+            partial(_output, signal),
+            [row for row in rows if not signal.node.refusal(row)],
             [signal.model.placement] if signal.model else [],
         )
         for signal in runtime.signals
@@ -123,8 +125,9 @@ def library_versions() -> dict[str, str]:
     }
 
 
-def _can_run(signal: Signal, readings: _Readings) -> bool:
-    return not any(signal.screen(readings.get(name)) for name in signal.readings)
+def _output(signal: Signal, readings: _Readings) -> object:
+    output, reason = signal.node.run(readings, {})
+    return reason or signal.view(output)
 
 
 def _inputs(runtime: Runtime, data: Any) -> tuple[str, list[_Readings], tuple[str, ...]]:
@@ -139,10 +142,10 @@ def _inputs(runtime: Runtime, data: Any) -> tuple[str, list[_Readings], tuple[st
         ]
     made_up: dict[str, None] = {}
     for signal in runtime.signals:
-        if not any(_can_run(signal, row) for row in rows):
+        if all(signal.node.refusal(row) for row in rows):
             for seed, row in enumerate(rows):
                 row.update(_synthetic(runtime, signal, seed % _SYNTHETIC_ROWS))
-            made_up |= dict.fromkeys(signal.readings)
+            made_up |= dict.fromkeys(signal.node.readings)
     return source, rows, tuple(made_up)
 
 
@@ -153,28 +156,22 @@ def _synthetic(runtime: Runtime, signal: Signal, seed: int) -> _Readings:
         found = signal.model.synthetic_readings(seed)
         return {n: np.clip(x.astype(float), low, high).astype(x.dtype) for n, x in found.items()}
     if spec.kind == "category":
-        return {signal.readings[0]: (signal_map.values or (spec.range or (0,))[:1])[0]}
+        return {signal.reading: (signal_map.values or (spec.range or (0,))[:1])[0]}
     x = np.random.default_rng(seed).random(
         signal_map.width if signal.gallery is None else signal.gallery.vectors.shape[1]
     )
     x = x / x.sum() if spec.kind == "probabilities" else x
-    return {signal.readings[0]: x.clip(low, high).astype(np.float32)}
+    return {signal.reading: x.clip(low, high).astype(np.float32)}
 
 
 def _fusion(runtime: Runtime, rows: list[_Readings]) -> tuple[Callable[[Any], object], list[Any]]:
     """Return the step from the signals' outputs to a decision, and outputs to time it on."""
     scope, gathered = Scopes(runtime.artifact).get(runtime.site, runtime.task), []
+    signals = {signal.index: signal for signal in runtime.signals}
     for readings in rows[:32]:
-        row = Row(readings, len(scope.names))
-        for signal in runtime.signals:
-            row.settle(signal.index, *signal.output(row))
-        gathered.append((row.used, row.values))
-
-    def fuse(outputs: tuple[int, list[Any]]) -> object:
-        case = scope.case(outputs[0])
-        return case.conclude(case.map.scores(outputs[1]))
-
-    return fuse, gathered
+        gathered.append(Row(readings, scope, signals, Scheduler(parallel=False)))
+        gathered[-1].fetch(list(signals))
+    return (lambda row: copy(row).decision()), gathered
 
 
 def _cost(timing: Timing, placements: list[Placement]) -> Cost:

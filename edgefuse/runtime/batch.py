@@ -3,56 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from edgefuse.artifact import Artifact
 from edgefuse.errors import DataError, choices
-from edgefuse.fusion import rule
-from edgefuse.fusion.history import History
-from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion import reasons
+from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.softmax import capped_softmax, empty_scores
-from edgefuse.runtime import reasons
-from edgefuse.runtime.decision import record
-from edgefuse.runtime.scope import Scope, Scopes
-
-if TYPE_CHECKING:
-    from edgefuse.runtime.collect import Collector
-
-_ALL = slice(None)
-_Rows = np.ndarray | slice
-
-
-@dataclass(eq=False)
-class Circumstances:
-    """What is known about the rows besides their outputs. Arrays are (rows,)."""
-
-    site: np.ndarray | str = ""
-    task: np.ndarray | str = ""
-    time: np.ndarray | None = None  # seconds; `history` is absent without it
-    group: np.ndarray | None = None
-    checks: Mapping[str, np.ndarray] = field(default_factory=dict)  # 1, 0, or NaN if absent
-
-    @classmethod
-    def of(cls, data: Any, site: str = "", task: str = "") -> Circumstances:
-        """Take them from a `Dataset` or `Sample`; `site` and `task` fill any gaps."""
-
-        def filled(column: np.ndarray | None, default: str) -> np.ndarray | str:
-            if column is None:
-                return default
-            return np.where(column == "", default, column) if default else column
-
-        return cls(
-            filled(data.site, site),
-            filled(data.task, task),
-            data.time,
-            data.group,
-            getattr(data, "columns", {}),
-        )
+from edgefuse.runtime.block import Block, Circumstances, Collector
+from edgefuse.runtime.decision import record, worked_out
+from edgefuse.runtime.pipeline import Pipeline
+from edgefuse.runtime.scope import Scopes
 
 
 class Batch:
@@ -61,6 +26,7 @@ class Batch:
     Attributes
     ----------
     probabilities : float32 (rows, classes)
+    used : bool (rows, signals), the signals that gave evidence
     skipped : bool (rows, signals), the signals that early exit did not run; None without it
     outputs : before calibration. These may be the caller's own arrays
     ids : int (rows,) in the audit log, if one is kept and could be written
@@ -81,30 +47,35 @@ class Batch:
         self.calibrated, self.classes = artifact.calibrated, artifact.config.classes
         self.signals = tuple(artifact.config.signals)
         self.circumstances, self._spot_checks = circumstances, spot_checks
-        self._scopes, self._parts = scopes, _parts(scopes, circumstances)
-        self._notes = collector.notes if collector else {}
+        self._scopes, self._parts = scopes, circumstances.parts(scopes)
+        self._faults = collector.faults if collector else {}
         self.ids: np.ndarray | None = None
-        self.skipped: np.ndarray | None = None
-        if early_exit and artifact.early_exit is not None:
-            outputs = self._exit_early(artifact, outputs, collector)
-        elif collector is not None:
-            collector.everything()
-        histories = new_histories(artifact)
-        if histories and circumstances.time is not None:
-            outputs = self._recall(outputs, histories, circumstances.time)
-        self.outputs = outputs
-        self._fuse(outputs)
+        block = Block(outputs, circumstances, self._parts, collector)
+        Pipeline(artifact, early_exit).run(block)
+        self.outputs, self.skipped, scope = block.outputs, block.skipped, self._parts[0][1]
+        self._scores = None
+        if len(self._parts) > 1 or scope.policy.needs_scores:
+            self._scores, self.used = block.scores(self.outputs)
+            self.probabilities = capped_softmax(self._scores, scope.fuser.cap)
+            return
+        # Each block's log-odds become probabilities while they are still in the CPU's cache.
+        self.probabilities = empty_scores(outputs.n_rows, len(self.classes))
+        self.used = np.zeros((outputs.n_rows, len(self.signals)), bool, order="F")
+        for rows, scores in scope.fuser.blocks(self.outputs, self.used):
+            capped_softmax(scores, scope.fuser.cap, out=self.probabilities[rows])
 
     def __len__(self) -> int:
         return len(self.probabilities)
 
-    @cached_property
-    def used(self) -> np.ndarray:
-        """Bool (rows, signals): the signals that gave evidence."""
-        used = np.empty((len(self), len(self.signals)), bool, order="F")
-        for rows, some in self._used:
-            used[rows] = some
-        return used
+    def __repr__(self) -> str:
+        counts = zip(*np.unique(self.actions.astype(str), return_counts=True), strict=True)
+        return f"Batch({len(self)} rows{''.join(f', {n} {action}' for action, n in counts)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `without` needs the calibration, but no model and no enrolled example.
+        lean = replace(self._scopes.artifact, models={}, references={}, galleries={})
+        known = replace(self.circumstances, checks=self._checks)
+        return worked_out(self) | {"_scopes": Scopes(lean), "_parts": [], "circumstances": known}
 
     @property
     def label_indexes(self) -> np.ndarray:
@@ -124,7 +95,7 @@ class Batch:
     @cached_property
     def verdict_names(self) -> list[tuple[str, str | None]]:
         """Each distinct (action, reason) that a row could have."""
-        return list(dict.fromkeys(v for _, scope in self._parts for v in scope.judge.verdicts))
+        return list(dict.fromkeys(v for _, scope in self._parts for v in scope.policy.verdicts))
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -151,8 +122,10 @@ class Batch:
             if x is not None and x.ndim == 1:
                 why[unused[x[unused] != ""]] = reasons.UNSEEN
             elif x is not None:
-                why[unused[~np.isnan(x[unused]).all(axis=1)]] = reasons.NOT_FINITE
-            for reason, rows in self._notes.get(s, {}).items():
+                found = self._scopes.artifact.fuser.maps[s].screen.faults(x[unused])
+                for reason, rows in reversed(found.items()):
+                    why[unused[rows]] = reason
+            for reason, rows in reversed(self._faults.get(s, {}).items()):
                 why[rows] = reason
             if self.skipped is not None:
                 why[self.skipped[:, s]] = reasons.SKIPPED
@@ -193,57 +166,10 @@ class Batch:
             numbers = [x for pair in zip(self.ids.tolist(), numbers, strict=True) for x in pair]
         return "".join(map(template, *(column.tolist() for column in columns))) % tuple(numbers)
 
-    def _exit_early(
-        self, artifact: Artifact, outputs: Outputs, collector: Collector | None
-    ) -> Outputs:
-        assert artifact.early_exit is not None
-        judge = self._parts[0][1].judge  # what is enough evidence is the same for every task
-        fetch = None if collector is None else collector.fetch
-        skipped = artifact.early_exit.skipped(outputs, self._scores, judge, fetch)
-        # A signal with nothing to give is absent, not skipped.
-        _, offered = self._scores(outputs)
-        for s, rows in collector.offered.items() if collector else ():
-            offered[:, s] = rows
-        self.skipped = skipped & offered
-        values = list(outputs.values)
-        for s, x in enumerate(values):
-            if x is not None and self.skipped[:, s].any():
-                values[s] = x.copy()
-                values[s][self.skipped[:, s]] = "" if x.ndim == 1 else np.nan  # type: ignore[index]
-        return replace(outputs, values=values)
-
-    def _recall(
-        self, outputs: Outputs, histories: Mapping[int, History], time_s: np.ndarray
-    ) -> Outputs:
-        outputs = outputs.only(np.array([s not in histories for s in range(len(self.signals))]))
-        scores, used = self._scores(outputs)
-        now = capped_softmax(scores, self._parts[0][1].fuser.cap)
-        for s, history in histories.items():
-            outputs.values[s] = history.replay(
-                now, any_in_row(used), time_s, self.circumstances.group
-            )
-        return outputs
-
-    def _scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        scores = empty_scores(outputs.n_rows, len(self.classes))
-        used = np.empty((outputs.n_rows, len(self.signals)), bool, order="F")
-        for rows, scope in self._parts:
-            scores[rows], used[rows] = scope.fuser.scores(outputs.take(rows))
-        return scores, used
-
-    def _fuse(self, outputs: Outputs) -> None:
-        scope = self._parts[0][1]
-        self._all_scores = None
-        self._used: list[tuple[slice, np.ndarray]] = []
-        if len(self._parts) > 1 or scope.judge.needs_scores:
-            self._all_scores, used = self._scores(outputs)
-            self._used.append((_ALL, used))
-            self.probabilities = capped_softmax(self._all_scores, scope.fuser.cap)
-            return
-        self.probabilities = empty_scores(outputs.n_rows, len(self.classes))
-        for rows, scores, used in scope.fuser.blocks(outputs):
-            capped_softmax(scores, scope.fuser.cap, out=self.probabilities[rows])
-            self._used.append((rows, used))
+    @cached_property
+    def _checks(self) -> dict[str, np.ndarray]:
+        given = self.circumstances.checks
+        return {name: given[name] for name in self._scopes.artifact.config.checks if name in given}
 
     @cached_property
     def _judged(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -251,21 +177,18 @@ class Batch:
         verdicts = np.empty(len(self), np.intp)
         trust = self.outputs.trust(self.used)
         for rows, scope in self._parts:
-            judge = scope.judge
-            labels[rows], confidences[rows], codes = judge.judge(
+            policy = scope.policy
+            labels[rows], confidences[rows], codes = policy.judge(
                 self.probabilities[rows],
-                None if self._all_scores is None else self._all_scores[rows],
+                None if self._scores is None else self._scores[rows],
                 trust[rows],
                 None if self.skipped is None else self.used[rows] | self.skipped[rows],
             )
-            if self._spot_checks and judge.rule.spec.spot_check:
-                drawn = np.random.default_rng().random(len(codes)) < judge.rule.spec.spot_check
-                codes[drawn & (codes == rule.ACT)] = rule.SPOT_CHECK
-            if names := judge.rule.spec.checks:
-                checks = {n: c[rows] for n, c in self.circumstances.checks.items() if n in names}
-                failed = judge.failed_checks(checks, len(codes))
-                codes = np.where(failed > 0, failed, codes)
-            verdicts[rows] = np.array([self.verdict_names.index(v) for v in judge.verdicts])[codes]
+            if policy.has_last_word:
+                draw = partial(np.random.default_rng().random, len(codes))
+                checks = {name: passed[rows] for name, passed in self._checks.items()}
+                codes = policy.final(codes, checks, draw if self._spot_checks else None)
+            verdicts[rows] = np.array([self.verdict_names.index(v) for v in policy.verdicts])[codes]
         return labels, confidences, verdicts
 
 
@@ -279,35 +202,3 @@ def _templates(signals: tuple[str, ...], calibrated: bool, has_ids: bool) -> Cal
         return ('{"id": %d, ' + text[1:] if has_ids else text) + "\n"
 
     return template
-
-
-def new_histories(artifact: Artifact) -> dict[int, History]:
-    """Return an empty memory for each `history` signal, by its index."""
-    return {
-        s: History(artifact.fuser.log_prior, signal.half_life_s, signal.max_age_s)
-        for s, signal in enumerate(artifact.config.signals.values())
-        if signal.kind == "history" and signal.half_life_s is not None
-    }
-
-
-def _parts(scopes: Scopes, circumstances: Circumstances) -> list[tuple[_Rows, Scope]]:
-    """Split the rows by the calibration and rule that apply to them."""
-    artifact, site, task = scopes.artifact, circumstances.site, circumstances.task
-    if isinstance(site, str) and isinstance(task, str):
-        return [(_ALL, scopes.get(site, task))]
-    # Sites and tasks that the artifact does not know all get the general calibration.
-    sites = ["", *sorted({c.site for c in artifact.corrections} - {""})]
-    tasks = ["", *sorted({*artifact.rules, *(c.task for c in artifact.corrections)} - {""})]
-    codes = np.zeros(len(task) if isinstance(site, str) else len(site), np.intp)
-    for i, name in enumerate(sites[1:], 1):
-        codes += (site == name) * i * len(tasks)
-    for i, name in enumerate(tasks[1:], 1):
-        codes += (task == name) * i
-    found = np.flatnonzero(np.bincount(codes)).tolist() or [0]
-    return [
-        (
-            np.flatnonzero(codes == code) if len(found) > 1 else _ALL,
-            scopes.get(sites[code // len(tasks)], tasks[code % len(tasks)]),
-        )
-        for code in found
-    ]

@@ -2,144 +2,125 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from edgefuse.fusion.row import capped_row
-from edgefuse.fusion.rule import SPOT_CHECK, Action
-from edgefuse.runtime import reasons
+from edgefuse.fusion.rule import Action
+from edgefuse.fusion.softmax import capped_softmax
+from edgefuse.runtime.scope import Compiled
 
-if TYPE_CHECKING:
-    from edgefuse.runtime.row import Row
-    from edgefuse.runtime.scope import Case
+# By signal index: why it is missing, and a category's key. Then `quality` and `sequence`.
+Given = tuple[Mapping[int, str], Mapping[int, str], Any, tuple[float | None, str | None]]
 
 
 class Decision:
-    """What the signals came to. It shares nothing that a later call changes.
+    """What the signals came to. It shares nothing that a later call changes, and it pickles.
 
     Attributes
     ----------
     label : the class, or None without enough evidence
     confidence : the label's probability
     action : "act", "ask", "block" or "abstain"
+    reason : why it did not act; None if it did
     id : its row in the audit log, if one is kept and could be written
     """
 
-    label: str | None
-    confidence: float
-    action: Action
     id: int | None = None
 
-    _case: Case
-    _scores: np.ndarray
-    _best: int  # the likeliest class, which under `costs` may not be the label
-    _share: float  # its probability before the cap
-    _verdict: int
-    # The outputs come either joined in one array, when every other signal is absent, or in a row.
-    _joined: np.ndarray
-    _row: Row | None = None
-    _probabilities: np.ndarray | None = None
+    def __init__(
+        self,
+        label: int,
+        confidence: float,
+        verdict: tuple[Action, str | None],
+        compiled: Compiled,
+        joined: np.ndarray,
+        scores: np.ndarray,
+        given: Given,
+    ) -> None:
+        self.label = None if label < 0 else compiled.scope.classes[label]
+        self.confidence = confidence
+        self.action, self.reason = verdict
+        self._compiled, self._joined, self._scores, self._given = compiled, joined, scores, given
 
-    @property
+    @cached_property
     def probabilities(self) -> np.ndarray:
         """Float64 (classes,), in the config's order."""
-        if self._probabilities is None:
-            self._probabilities = capped_row(self._scores, self._best, self._share, self._case.cap)
-        return self._probabilities
+        return capped_softmax(self._scores.astype(np.float64), self._compiled.scope.fuser.cap)
 
-    @property
-    def calibrated(self) -> bool:
-        """False for an artifact fitted without data, whose confidence is only the models' own."""
-        return self._case.scope.judge.calibrated
-
-    @property
-    def reason(self) -> str | None:
-        """Why it did not act; None if it did."""
-        return self._case.scope.judge.verdicts[self._verdict][1]
-
-    @property
+    @cached_property
     def missing(self) -> dict[str, str]:
         """{signal: why it gave no evidence}."""
-        case, why = self._case, {} if self._row is None else self._row.missing
-        return {case.scope.names[s]: why.get(s, reasons.ABSENT) for s in case.absent}
+        return {self._compiled.scope.names[s]: why for s, why in sorted(self._given[0].items())}
 
-    @property
+    @cached_property
     def contributions(self) -> dict[str, float]:
         """{signal: log-odds that it adds for the label against the runner-up}."""
         if self.label is None:
             return {}
-        row_map = self._case.map
-        label = self._case.classes.index(self.label)
-        runner_up = int(
-            np.where(np.arange(len(self._scores)) == label, -np.inf, self._scores).argmax()
+        scope, program = self._compiled.scope, self._compiled.program
+        label = scope.classes.index(self.label)
+        runner_up = np.where(np.arange(len(self._scores)) == label, -np.inf, self._scores).argmax()
+        added = program.evidence(self._compiled.quality)(self._joined)
+        margins = zip(
+            program.signals, (added[:, label] - added[:, runner_up]).tolist(), strict=True
         )
-        added = row_map.fuser.evidence(row_map.as_outputs(self._values()))[:, 0]
-        names = self._case.scope.names
-        return {names[s]: float(added[s, label] - added[s, runner_up]) for s in row_map.signals}
+        return {scope.names[s]: margin for s, margin in sorted(margins)}
 
-    @property
+    @cached_property
     def outputs(self) -> dict[str, np.ndarray | str]:
         """{signal: its output before calibration}. An embedding's is its gallery similarities."""
-        pairs = zip(self._case.scope.names, self._values(), strict=True)
-        return {name: value for name, value in pairs if value is not None}
+        program = self._compiled.program
+        found: dict[int, Any] = {
+            s: self._joined[own] for s, own in zip(program.signals, program.columns, strict=True)
+        }
+        found.update(self._given[1])
+        return {self._compiled.scope.names[s]: found[s] for s in sorted(found)}
 
-    @property
+    @cached_property
+    def calibrated(self) -> bool:
+        """False for an artifact fitted without data, whose confidence is only the models' own."""
+        return self._compiled.scope.policy.calibrated
+
+    @cached_property
     def quality(self) -> np.ndarray | None:
         """The qualities that the caller passed, float32 (signals,), or None."""
-        return None if self._row is None else self._row.quality
+        return self._given[2]
 
-    @property
-    def layout(self) -> object:
-        """Equal for decisions that differ only in their numbers; None if that is not known."""
-        return self._case if self._row is None else None
-
-    @property
-    def joined(self) -> np.ndarray:
-        """Where there is a `layout`: every output, end to end."""
-        return self._joined[:-1]
-
-    @property
+    @cached_property
     def sequence(self) -> tuple[float | None, str | None]:
         """The time and group that the caller gave for `history`."""
-        return (None, None) if self._row is None else (self._row.time_s, self._row.group)
+        return self._given[3]
 
-    @property
+    @cached_property
     def site(self) -> str:
-        return self._case.scope.site
+        return self._compiled.scope.site
 
-    @property
+    @cached_property
     def task(self) -> str:
-        return self._case.scope.task
-
-    @property
-    def is_spot_check(self) -> bool:
-        """Whether it would have acted, and was drawn at random for a person to check."""
-        return self._verdict == SPOT_CHECK
+        return self._compiled.scope.task
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""
-        return record(
-            self.id,
-            self.label,
-            self.confidence,
-            self.action,
-            self.reason,
-            self.missing,
-            self.calibrated,
-        )
+        verdict = self.label, self.confidence, self.action, self.reason
+        return record(self.id, *verdict, self.missing, self.calibrated)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{key}={value!r}" for key, value in self.to_dict().items())
         return f"Decision({fields})"
 
-    def _values(self) -> list[Any]:
-        if self._row is not None:
-            return self._row.values
-        values: list[Any] = [None] * len(self._case.scope.names)
-        for signal, part in self._case.parts:
-            values[signal] = self._joined[part]
-        return values
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in worked_out(self).items() if name[0] != "_"}
+
+
+def worked_out(result: object) -> dict[str, Any]:
+    """Return a result's attributes, with those that wait to be read."""
+    for name, attribute in vars(type(result)).items():
+        if isinstance(attribute, cached_property):
+            getattr(result, name)
+    return dict(vars(result))
 
 
 def record(

@@ -1,4 +1,4 @@
-"""Running a decision's signals: inline or side by side, within their timeouts."""
+"""Running one row's nodes: inline or side by side, within their timeouts."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-from edgefuse.runtime import reasons
-from edgefuse.runtime.row import Lazy, Row
-from edgefuse.runtime.signals import Signal
+from edgefuse.fusion import reasons
+from edgefuse.runtime.nodes import Node, Result, Shared
+from edgefuse.runtime.readings import Lazy
 
 _FAILURES_BEFORE_REST = 5
 _FIRST_REST_S, _LONGEST_REST_S = 0.5, 30.0
@@ -23,89 +25,86 @@ _WORTH_A_THREAD_S = 200e-6  # handing work to a thread and back takes a good par
 _CLEARLY_FASTER = 0.85
 
 
-class Scheduler:
-    """Fills a row with its signals' outputs. Threads start only when a signal needs one."""
+def clock_s() -> float:
+    """Seconds on a clock that setting the date does not move, and that counts time asleep."""
+    if hasattr(time, "CLOCK_BOOTTIME"):
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
 
-    def __init__(self, n_signals: int, parallel: bool | None) -> None:
+
+class Scheduler:
+    """Gets each node's result. Threads start only when a node needs one."""
+
+    def __init__(self, parallel: bool | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self._parallel = False if parallel is None and (cores or 1) < 2 else parallel
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[Node, _Worker] = {}
         self._starting = threading.Lock()
-        self._trials: dict[tuple[Signal, ...], _Trial] = {}
-        self._failures = [0] * n_signals
-        self._resting_until_s = [0.0] * n_signals
+        self._trials: dict[tuple[Node, ...], _Trial] = {}
+        self._failing: dict[Node, tuple[int, float]] = {}  # failures in a row, and its rest's end
         self.close = weakref.finalize(self, _stop_all, self._workers)
 
-    def run(self, signals: Sequence[Signal], row: Row) -> None:
-        """Settle each of `signals` in `row`: with an output, or a reason."""
-        start_s, read = perf_counter(), row.readings.get
-        inline: list[Signal] = []
-        timed: list[Signal] = []
-        for signal in signals:
-            if row.is_settled(signal.index):
-                continue
-            for name in signal.readings:
-                if (reading := read(name)) is None:
-                    row.missing[signal.index] = reasons.ABSENT
-                    break
-            else:
-                if signal.model is None and type(reading) is not Lazy:
-                    row.settle(signal.index, *signal.output(row))
-                elif start_s < self._resting_until_s[signal.index]:
-                    row.missing[signal.index] = reasons.RESTING
-                else:
-                    (inline if signal.spec.timeout_ms is None else timed).append(signal)
-        if timed or (len(inline) > 1 and self._parallel is not False):
-            self._run_with_threads(inline, timed, row, start_s)
-        else:
-            for signal in inline:
-                self._settle(signal, row, *signal.output(row))
-
-    def _run_with_threads(
-        self, inline: list[Signal], timed: list[Signal], row: Row, start_s: float
+    def run(
+        self,
+        nodes: Iterable[Node],
+        readings: Mapping[str, Any],
+        shared: Shared,
+        results: dict[Node, Result],
     ) -> None:
-        jobs = [self._submit(signal, row, start_s) for signal in timed]
-        trial = self._trial(inline) if len(inline) > 1 and self._parallel is None else None
-        if len(inline) > 1 and (trial.is_parallel if trial else self._parallel):
-            # Reading functions stay on the caller's thread; a camera handle may belong to it.
-            for reading in {
-                id(r): r for s in inline for r in map(row.readings.get, s.readings)
-            }.values():
-                if type(reading) is Lazy:
-                    with contextlib.suppress(Exception):  # `output` reports it
-                        reading()
-            jobs += [self._submit(signal, row, start_s) for signal in inline[:-1]]
-            inline = inline[-1:]
-        for signal in inline:
-            self._settle(signal, row, *signal.output(row))
+        """Add each of `nodes` to `results`."""
+        start_s, trial = perf_counter(), None
+        inline: list[Node] = []
+        jobs: list[_Job] = []
+
+        def submit(node: Node) -> None:
+            jobs.append(self._submit(node, partial(node.run, readings, shared), start_s))
+
+        for node in nodes:
+            if node in self._failing and start_s < self._failing[node][1]:
+                results[node] = None, node.refusal(readings) or reasons.RESTING
+            elif node.spec.timeout_ms is None:
+                inline.append(node)
+            else:
+                submit(node)
+        if len(inline) > 1 and self._parallel is not False:
+            trial = self._trial(inline) if self._parallel is None else None
+            if trial is None or trial.is_parallel:
+                # Reading functions stay on the caller's thread; a camera handle may belong to it.
+                for reading in (readings.get(name) for node in inline for name in node.readings):
+                    if type(reading) is Lazy:
+                        with contextlib.suppress(Exception):  # its node reports it
+                            reading()
+                while len(inline) > 1:
+                    submit(inline.pop(0))
+        for node in inline:
+            results[node] = self._noted(node, node.run(readings, shared))
         for job in jobs:
-            self._settle(job.signal, row, *job.wait())
+            results[job.node] = self._noted(job.node, job.wait())
         if trial is not None:
             trial.note(perf_counter() - start_s)
 
-    def _settle(self, signal: Signal, row: Row, value: Any, reason: str | None) -> None:
-        s = signal.index
-        row.settle(s, value, reason)
-        if reason is None:
-            self._failures[s] = 0
-        elif reason.startswith((reasons.ERROR, reasons.TIMEOUT)):
-            self._failures[s] += 1
-            if (extra := self._failures[s] - _FAILURES_BEFORE_REST) >= 0:
-                rest_s = min(_FIRST_REST_S * 2 ** min(extra, 16), _LONGEST_REST_S)
-                self._resting_until_s[s] = perf_counter() + rest_s
+    def _noted(self, node: Node, result: Result) -> Result:
+        if result[1] is None:
+            self._failing.pop(node, None)
+        elif result[1].startswith((reasons.ERROR, reasons.TIMEOUT)):
+            n_failures = self._failing.get(node, (0,))[0] + 1
+            extra = n_failures - _FAILURES_BEFORE_REST
+            rest_s = min(_FIRST_REST_S * 2 ** min(extra, 16), _LONGEST_REST_S) if extra >= 0 else 0
+            self._failing[node] = n_failures, perf_counter() + rest_s
+        return result
 
-    def _submit(self, signal: Signal, row: Row, start_s: float) -> _Job:
+    def _submit(self, node: Node, work: Callable[[], Result], start_s: float) -> _Job:
         with self._starting:
-            worker = self._workers.get(signal.index)
+            worker = self._workers.get(node)
             if worker is None or not worker.is_alive():  # threads do not survive a fork
-                worker = self._workers[signal.index] = _Worker(signal.name)
-        timeout_ms = signal.spec.timeout_ms
-        job = _Job(signal, row, None if timeout_ms is None else start_s + timeout_ms / 1000)
+                worker = self._workers[node] = _Worker(node.name)
+        timeout_ms = node.spec.timeout_ms
+        job = _Job(node, work, None if timeout_ms is None else start_s + timeout_ms / 1000)
         worker.take(job)
         return job
 
-    def _trial(self, signals: list[Signal]) -> _Trial:
-        key = tuple(signals)
+    def _trial(self, nodes: list[Node]) -> _Trial:
+        key = tuple(nodes)
         if key not in self._trials and len(self._trials) > 1000:
             self._trials.clear()
         return self._trials.get(key) or self._trials.setdefault(key, _Trial())
@@ -138,12 +137,12 @@ class _Trial:
 
 
 class _Job:
-    """One signal's work on one row, done by a worker."""
+    """One node's work on one row, done by a worker."""
 
-    def __init__(self, signal: Signal, row: Row, deadline_s: float | None) -> None:
-        self.signal, self._row, self._deadline_s = signal, row, deadline_s
+    def __init__(self, node: Node, work: Callable[[], Result], deadline_s: float | None) -> None:
+        self.node, self._work, self._deadline_s = node, work, deadline_s
         self.is_taken = False
-        self._result: tuple[Any, str | None] = (None, reasons.TIMEOUT)
+        self._result: Result = (None, reasons.TIMEOUT)
         self._error: Exception | None = None
         self.done = threading.Lock()
         self.done.acquire()
@@ -155,16 +154,16 @@ class _Job:
 
     def run(self) -> None:
         try:
-            result = self.signal.output(self._row)
+            result = self._work()
             if self.time_left_s != 0:
                 self._result = result
         except Exception as error:  # raised again on the caller's thread
             self._error = error
 
-    def wait(self) -> tuple[Any, str | None]:
+    def wait(self) -> Result:
         if self.is_taken and not self.done.acquire(timeout=self.time_left_s):
-            if self.signal.model is not None:
-                self.signal.model.cancel()
+            if self.node.model is not None:
+                self.node.model.cancel()
             return None, reasons.TIMEOUT
         if self._error is not None:
             raise self._error
@@ -174,8 +173,8 @@ class _Job:
 class _Worker(threading.Thread):
     """Does one job at a time and queues none. As a daemon, it cannot hold up exit when stuck."""
 
-    def __init__(self, signal: str) -> None:
-        super().__init__(name=f"edgefuse {signal}", daemon=True)
+    def __init__(self, node: str) -> None:
+        super().__init__(name=f"edgefuse {node}", daemon=True)
         self.inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._free = threading.Lock()
         self.start()
@@ -193,7 +192,7 @@ class _Worker(threading.Thread):
             del job  # or the last frame would stay in memory until the next
 
 
-def _stop_all(workers: dict[int, _Worker]) -> None:
+def _stop_all(workers: dict[Node, _Worker]) -> None:
     for worker in workers.values():
         worker.inbox.put(None)
     workers.clear()

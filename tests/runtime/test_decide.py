@@ -14,7 +14,7 @@ CONFIG, DATA = problem()
 
 @pytest.fixture(scope="module", params=["logits", "probabilities"])
 def warm(request):
-    """A runtime that has seen a good row, so that its short cut is open; and that row."""
+    """A runtime that has seen a good row, so that its program is compiled; and that row."""
     kind = request.param
     data = DATA | {
         name: softmax(DATA[name]) for name in CONFIG["signals"] if kind == "probabilities"

@@ -1,0 +1,133 @@
+"""Like signals side by side: their features, and the weighted sum of those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import iadd, imul
+from typing import Any
+
+import numpy as np
+
+from edgefuse.fusion.maps import SignalMap, feature_steps
+from edgefuse.fusion.softmax import FEW_CLASSES, by_column
+
+Inputs = Any  # one row's, joined: float32 (width,). Or a block's: a list of (rows, width)
+Run = Callable[[Inputs], np.ndarray]
+_DENSE_CLASSES = 16  # up to here a matrix product is the fastest way to apply even a diagonal
+
+
+@dataclass(eq=False)
+class Term:
+    """One signal's evidence, as a linear function of its features.
+
+    Attributes
+    ----------
+    weights : float32 (features, classes), or (classes,) for a diagonal
+    offset : float32 (classes,)
+    overlap : float32 (signals,), not negative
+        How far each other signal restates this one; 0 for itself.
+    joint : float32 (features + 1, classes): the joint part's weights, then its offset
+    """
+
+    weights: np.ndarray
+    offset: np.ndarray
+    overlap: np.ndarray
+    joint: np.ndarray | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is applied as one."""
+        return self.weights.ndim == 2 or len(self.offset) <= _DENSE_CLASSES
+
+
+class Stack:
+    """Signals whose maps and terms have one form, so that each operation serves them all.
+
+    Attributes
+    ----------
+    signals : where they stand among the program's signals
+    part : what picks their inputs, side by side, from the program's
+    """
+
+    def __init__(
+        self, maps: Sequence[SignalMap], terms: Sequence[Term], first: int, part: int | slice
+    ) -> None:
+        self.signals, self.part, self.screen = slice(first, first + len(maps)), part, maps[0].screen
+        self._shape, self._steps = (len(maps), maps[0].n_inputs), feature_steps(maps)
+        self._is_narrow = maps[0].n_inputs <= FEW_CLASSES
+        # The main part's weights, then any joint part's: (signals, [features,] classes).
+        self._weights = [np.array([dense(t.weights) if t.is_matrix else t.weights for t in terms])]
+        if terms[0].joint is not None:
+            self._weights.append(np.array([t.joint[:-1] for t in terms if t.joint is not None]))
+        self.n_bytes = sum(weights.nbytes for weights in self._weights)
+
+    def inputs(self, inputs: Inputs) -> np.ndarray:
+        """Return its own, as (..., signals, width)."""
+        x = inputs[self.part]
+        return x.reshape(self._shape) if x.ndim == 1 else x[:, None]
+
+    def features(self, inputs: Inputs) -> np.ndarray:
+        """Return (..., signals, features)."""
+        x = self.inputs(inputs)
+        if x.ndim > 2 and self._is_narrow:
+            x = by_column(x[:, 0])[:, None]
+        for step in self._steps:
+            x = step(x)
+        return x
+
+    def weigher(self, gates: Sequence[np.ndarray], apart: bool = False) -> Run:
+        """Return the function from inputs to gated evidence (..., classes), less the offsets.
+
+        `gates` holds the main and any joint gates, each (..., all signals). With `apart` the
+        evidence is not summed: (..., signals, classes).
+        """
+        features, part = self.features, self.part
+        gated = [(g[..., self.signals], w) for g, w in zip(gates, self._weights, strict=False)]
+        if gates[0].ndim > 1:  # a block, whose stacks hold one signal each
+
+            def weigh_by_row(inputs: Inputs) -> np.ndarray:
+                x = features(inputs)
+                total = reduce(iadd, (imul(_weigh(x, w, False), gate) for gate, w in gated))
+                return total[:, None] if apart else total
+
+            return weigh_by_row
+        # Gates that serve every row go into the weights, once.
+        weights = reduce(np.add, [(w.T * gate).T for gate, w in gated]).astype(np.float32)
+        if apart or weights.ndim == 2:
+            return lambda inputs: _weigh(features(inputs), weights, apart)
+        matrix = weights.reshape(-1, weights.shape[-1])
+        if self._steps:
+            return lambda inputs: product(_flat(features(inputs)), matrix)
+        if isinstance(part, int):
+            return lambda inputs: inputs[part] @ matrix
+        return lambda inputs: inputs[part].dot(matrix)  # half the overhead, but a slower loop
+
+
+def dense(weights: np.ndarray) -> np.ndarray:
+    """Return weights as a matrix, whether they are one or a diagonal."""
+    return np.diag(weights) if weights.ndim == 1 else weights
+
+
+def product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Return `x @ matrix`, column by column in memory if `x` is."""
+    if x.ndim == 2 and type(x) is np.ndarray and x.strides[0] <= x.strides[1]:
+        return (matrix.T @ x.T).T
+    return x.dot(matrix)
+
+
+def _weigh(x: np.ndarray, weights: np.ndarray, apart: bool) -> np.ndarray:
+    """Apply each signal's matrix or diagonal to features (..., signals, features)."""
+    if len(weights) == 1:
+        one = x[..., 0, :] * weights[0] if weights.ndim == 2 else product(x[..., 0, :], weights[0])
+        return one[..., None, :] if apart else one
+    if weights.ndim == 2:
+        return x * weights if apart else np.ones(len(x), np.float32).dot(x * weights)
+    if apart:
+        return (x[:, None, :] @ weights)[:, 0]
+    return _flat(x).dot(weights.reshape(-1, weights.shape[-1]))
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.ravel() if x.ndim == 2 else x[:, 0]

@@ -1,0 +1,191 @@
+"""Many rows on their way through the pipeline. Fitting gets its outputs the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from edgefuse.fusion import reasons
+from edgefuse.fusion.early_exit import StagedTable
+from edgefuse.fusion.history import History
+from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.screen import Faults, any_fault
+from edgefuse.fusion.softmax import capped_softmax, empty_scores
+from edgefuse.runtime.nodes import Columns, Node
+from edgefuse.runtime.scope import Scope, Scopes
+from edgefuse.runtime.signals import Signal
+
+Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
+Part = tuple[np.ndarray | slice, Scope]  # some rows, and what decides on them
+_ROWS_PER_REPORT = 256
+
+
+@dataclass(eq=False)
+class Circumstances:
+    """What is known about the rows besides their outputs. Arrays are (rows,)."""
+
+    site: np.ndarray | str = ""
+    task: np.ndarray | str = ""
+    time: np.ndarray | None = None  # seconds; `history` is absent without it
+    group: np.ndarray | None = None
+    checks: Mapping[str, np.ndarray] = field(default_factory=dict)  # 1, 0, or NaN if absent
+
+    @classmethod
+    def of(cls, data: Any, site: str = "", task: str = "") -> Circumstances:
+        """Take them from a `Dataset` or fit rows; `site` and `task` fill any gaps."""
+
+        def filled(column: np.ndarray | None, default: str) -> np.ndarray | str:
+            if column is None:
+                return default
+            return np.where(column == "", default, column) if default else column
+
+        columns = getattr(data, "columns", {})
+        return cls(filled(data.site, site), filled(data.task, task), data.time, data.group, columns)
+
+    def parts(self, scopes: Scopes) -> list[Part]:
+        """Split the rows by their site and task."""
+        if isinstance(self.site, str) and isinstance(self.task, str):
+            return [(slice(None), scopes.get(self.site, self.task))]
+        (sites, site), (tasks, task) = (
+            np.unique(x, return_inverse=True) for x in (self.site, self.task)
+        )
+        # Sites and tasks with the same correction and rule are decided on together.
+        codes, alike = site * len(tasks) + task, {}  # type: np.ndarray, dict[Any, list[Any]]
+        for code in np.unique(codes).tolist():
+            scope = scopes.get(str(sites[code // len(tasks)]), str(tasks[code % len(tasks)]))
+            key = scopes.artifact.correction(scope.site, scope.task), scope.policy.rule
+            alike.setdefault(key, [scope]).append(code)
+        if len(alike) > 1:
+            return [(np.flatnonzero(np.isin(codes, own)), scope) for scope, *own in alike.values()]
+        return [(slice(None), next(iter(alike.values()), [scopes.get("", "")])[0])]
+
+
+class Collector:
+    """Gathers `outputs`. Signals without a model are there at once; `fetch` runs a node.
+
+    Attributes
+    ----------
+    faults : by signal index, why it is missing on some rows, as far as that shows before fusing
+    offered : by signal index, bool (rows,): where its model has usable readings to run on
+    """
+
+    def __init__(
+        self,
+        signals: Sequence[Signal],
+        n_signals: int,
+        columns: Columns,
+        n_rows: int,
+        progress: Progress | None = None,
+        groups: np.ndarray | None = None,
+    ) -> None:
+        self._signals = {signal.index: signal for signal in signals}
+        self._columns, self._progress, self._groups = columns, progress, groups
+        self._ran: dict[Node, tuple[np.ndarray, np.ndarray, Faults]] = {}
+        self.outputs = Outputs([None] * n_signals, n_rows)
+        self.faults: dict[int, Faults] = {}
+        self.offered: dict[int, np.ndarray] = {}
+        for s, signal in self._signals.items():
+            faults = self.faults[s] = {}
+            if given := [columns[key] for key in signal.quality_keys if key in columns]:
+                if self.outputs.quality is None:
+                    self.outputs.quality = np.ones((n_rows, n_signals), np.float32, order="F")
+                for quality in given:
+                    self.outputs.quality[:, s] *= np.nan_to_num(quality.reshape(-1), nan=1.0)
+                faults[reasons.UNTRUSTED] = self.outputs.quality[:, s] == 0
+            if signal.model is not None:
+                faults |= signal.node.refusals(columns, n_rows)
+                self.offered[s] = ~any_fault(faults)
+            elif signal.reading in columns:
+                self.outputs.values[s], found = signal.view_rows(columns[signal.reading])
+                faults |= found
+
+    def fetch(self, signal: int, rows: np.ndarray) -> None:
+        """Give a signal its outputs on those of the marked `rows` that its model can use."""
+        if signal not in self.offered or not (is_wanted := rows & self.offered[signal]).any():
+            return
+        view = self._signals[signal]
+        table, failures = self._run(view.node, np.flatnonzero(is_wanted))
+        values, found = view.view_rows(np.where(is_wanted[:, None], table, np.float32(np.nan)))
+        self.outputs.values[signal] = values
+        for reason, where in (*failures.items(), *found.items()):
+            self.faults[signal][reason] = self.faults[signal].get(reason, False) | where & is_wanted
+            is_wanted &= ~where
+
+    def everything(self) -> Outputs:
+        """Run every model on every row that it can use."""
+        for signal in self.offered:
+            self.fetch(signal, self.offered[signal])
+        return self.outputs
+
+    def _run(self, node: Node, rows: np.ndarray) -> tuple[np.ndarray, Faults]:
+        """Return a node's outputs and failures, having run it on the rows that it has not had."""
+        assert node.model is not None
+        n_rows = self.outputs.n_rows
+        if node not in self._ran:
+            blank = np.full((n_rows, node.model.width), np.nan, np.float32)
+            self._ran[node] = blank, np.zeros(n_rows, bool), {}
+        table, is_done, failures = self._ran[node]
+        rows = rows[~is_done[rows]]
+        if not len(rows):
+            return table, failures
+        is_done[rows] = True
+        is_split = self._progress and not node.spec.keep_state
+        parts = np.array_split(rows, min(50, len(rows) // _ROWS_PER_REPORT + 1) if is_split else 1)
+        for i, part in enumerate(parts, 1):
+            table[part], failed = node.run_rows(self._columns, part, self._groups)
+            for position, reason in failed.items():
+                failures.setdefault(reason, np.zeros(n_rows, bool))[part[position]] = True
+            if self._progress:
+                self._progress(f"running {node.name}", i / len(parts))
+        return table, failures
+
+
+class Block(StagedTable):
+    """Rows whose outputs are complete, or that `collector` fills in as they are needed.
+
+    Attributes
+    ----------
+    skipped : bool (rows, signals), the signals that early exit did not run; None without it
+    """
+
+    def __init__(
+        self, outputs: Outputs, known: Circumstances, parts: list[Part], collector: Collector | None
+    ) -> None:
+        # What is enough evidence is the same for every task.
+        super().__init__(
+            outputs, self.scores, parts[0][1].policy, collector.fetch if collector else None
+        )
+        self._known, self._parts = known, parts
+        self._offered = collector.offered if collector else {}
+        self.skipped: np.ndarray | None = None
+
+    def scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+        """Like `Fuser.scores`, with each row's own correction."""
+        scores = empty_scores(outputs.n_rows, self._parts[0][1].fuser.n_classes)
+        used = np.empty((outputs.n_rows, len(outputs.values)), bool, order="F")
+        for rows, scope in self._parts:
+            scores[rows], used[rows] = scope.fuser.scores(outputs.take(rows))
+        return scores, used
+
+    def skip_rest(self) -> None:
+        _, offered = self.scores(self.outputs)
+        for s, rows in self._offered.items():
+            offered[:, s] = rows
+        self.skipped, values = offered & ~self.fetched, list(self.outputs.values)
+        for s, x in enumerate(values):
+            if x is not None and self.skipped[:, s].any():
+                values[s] = np.where(self.skipped[:, s], "" if x.ndim == 1 else np.nan, x.T).T
+        self.outputs = replace(self.outputs, values=values)
+
+    def recall(self, histories: Mapping[int, History]) -> None:
+        if self._known.time is None:
+            return
+        outputs = self.outputs.only(~np.isin(range(len(self.outputs.values)), list(histories)))
+        scores, used = self.scores(outputs)
+        now, informed = capped_softmax(scores, self._parts[0][1].fuser.cap), any_in_row(used)
+        for s, history in histories.items():
+            outputs.values[s] = history.replay(now, informed, self._known.time, self._known.group)
+        self.outputs = outputs
