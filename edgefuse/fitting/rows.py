@@ -20,7 +20,8 @@ N_FOLDS = 5
 _ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
 _MOST_REPEATS = 8
 # Each optional column, and what stands in it for rows that come from a source without it.
-_BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False, "cluster": -1}
+_BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
+_BLANKS |= {"as_it_comes": False, "cluster": -1}
 
 
 @dataclass(eq=False)
@@ -32,8 +33,10 @@ class Rows:
     labels : class indexes, -1 if unknown; or, multi-label, float32 (rows, classes), NaN if unknown
     weights : on any scale, such as 1 over the chance that a row was labelled
     skipped : bool (rows, signals), the signals that were there but that early exit did not run
+    as_it_comes : bool, the rows of a log, whose classes are as frequent as they truly are
     cluster : int, shared by rows that are not independent; None if all are
     fold : int, the cross-validation fold in which each row was held out
+    notes : sentences about what the source held that is left out
     """
 
     outputs: Outputs
@@ -44,9 +47,11 @@ class Rows:
     task: np.ndarray | None = None
     time: np.ndarray | None = None
     skipped: np.ndarray | None = None
+    as_it_comes: np.ndarray | None = None
     cluster: np.ndarray | None = None
     fold: np.ndarray | None = None
     source: str = ""
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: Dataset, outputs: Outputs) -> Rows:
@@ -76,6 +81,7 @@ class Rows:
             np.concatenate([part.weights for part in parts]),
             **{n: join([getattr(p, n) for p in parts], blank) for n, blank in _BLANKS.items()},
             source=", ".join(dict.fromkeys(part.source for part in parts)),
+            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         )
 
     def __len__(self) -> int:
