@@ -15,7 +15,7 @@ from edgefuse.data.dataset import Conventions, Dataset, Table, listed, shown
 from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, refuse_headless
 from edgefuse.data.fields import Field, Fields
 from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
-from edgefuse.data.tables import join, tidy, to_dataset
+from edgefuse.data.tidy import join, tidy, to_dataset
 from edgefuse.data.times import looks_like_days
 from edgefuse.errors import DataError
 

@@ -15,7 +15,7 @@ from edgefuse.data.dataset import CellError, Table, listed, shown
 from edgefuse.data.fields import Field, Fields, Names, normalise
 from edgefuse.data.files import raw_tables
 from edgefuse.data.labels import read_labels
-from edgefuse.data.tables import join, tidy
+from edgefuse.data.tidy import join, tidy
 from edgefuse.errors import DataError, choices
 
 _LABEL = Field("label", "row")

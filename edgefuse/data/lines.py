@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import codecs
 import json
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,9 +18,10 @@ from edgefuse.data.fields import Fields
 from edgefuse.errors import DataError
 from edgefuse.limits import MAX_LINE_BYTES, MAX_NESTING
 
-CHUNK_BYTES = 1 << 17  # larger chunks keep parsed rows alive long enough to slow the collector
+CHUNK_BYTES = 1 << 18  # larger chunks keep parsed rows alive long enough to slow the collector
 
 _ADVICE = 'Write one whole object a line, as in {"name": [0.1, 0.9]}.'
+_SPACES = bytes(32 if byte in b"[]{}" or byte >= 128 else byte for byte in range(256))
 _decode_json = json.JSONDecoder().raw_decode
 
 
@@ -116,6 +119,31 @@ def parse_object(line: bytes | str) -> dict[str, Any]:
     return value
 
 
+def _like_first(first: dict[str, Any], lines: list[bytes]) -> dict[str, np.ndarray] | None:
+    """If many lines differ from the first only in their numbers, have numpy parse those at once."""
+    kinds = {
+        type(x) for value in first.values() for x in (value if type(value) is list else [value])
+    }
+    if len(lines) < 32 or len(first) > 100 or kinds != {float}:
+        return None
+    if max(map(len, lines)) > CHUNK_BYTES or not (text := b"\n".join(lines)).isascii():
+        return None
+    for i, key in enumerate(first):  # a key may hold digits, so each becomes one byte of its own
+        text = text.replace(json.dumps(key).encode() + b":", bytes([128 + i]))
+    skeletons = set(text.translate(None, b"0123456789.-+eE").split(b"\n"))
+    shapes = [np.shape(value) for value in first.values()]
+    if len(skeletons) == 1 and b'"' not in skeletons.pop():
+        with suppress(ValueError):
+            table = np.loadtxt(
+                text.translate(_SPACES).decode().split("\n"), float, None, ",", ndmin=2
+            )
+            parts = np.split(table, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=1)
+            return {
+                k: x.reshape(len(lines), *s) for k, x, s in zip(first, parts, shapes, strict=True)
+            }
+    return None
+
+
 def _check_nesting(text: str) -> None:
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     others = bytes(set(range(256)) - set(b"[]{}"))
@@ -142,6 +170,14 @@ class JsonLines:
                 if not is_blank(line):
                     rows.append(parse_object(line))
                     numbers.append(number)
+                if number == chunk.first and rows and (alike := _like_first(rows[0], chunk.lines)):
+                    known: dict[str, Column] = {
+                        n: x for n, x in alike.items() if self.fields.find(n)
+                    }
+                    places = np.arange(len(chunk.lines)) + number
+                    return Table(
+                        self.source, [*alike], known, len(places), self.conventions, places
+                    )
         except CellError as error:
             raise DataError(f"{self.source}, line {number}: {error}") from None
         names = list(dict.fromkeys(chain.from_iterable(rows)))

@@ -12,7 +12,7 @@ from edgefuse.data.dataset import CellError, Conventions, Dataset, listed, shown
 from edgefuse.data.delimited import Delimited, find_header
 from edgefuse.data.lines import Chunk, JsonLines, is_blank, is_json, parse_object, read_chunks
 from edgefuse.data.messages import MessageReader
-from edgefuse.data.tables import tidy, to_dataset
+from edgefuse.data.tidy import tidy, to_dataset
 from edgefuse.errors import DataError
 
 Answer = dict[str, Any] | Dataset | DataError

@@ -17,7 +17,7 @@ from edgefuse.data import cells
 from edgefuse.data.dataset import listed
 from edgefuse.data.fields import Fields
 from edgefuse.data.files import read_table
-from edgefuse.data.tables import to_dataset
+from edgefuse.data.tidy import to_dataset
 from edgefuse.errors import ConfigError, DataError, choices
 from edgefuse.fitting.rules import DEFAULT_THRESHOLD, has_promise
 from edgefuse.fitting.setup import embed

@@ -145,7 +145,7 @@ def test_pickles_are_refused(tmp_path):
     "odd",
     [None, '{"lux": 2.5, "radar": [1, 2]}', '{"radar": [1e3, -2E-2], "lux": 7}', '{"lux": null}'],
 )
-def test_lines_may_differ_in_their_keys(tmp_path, odd):
+def test_many_like_lines_are_read_as_json_reads_them(tmp_path, odd):
     values = np.random.default_rng(0).normal(size=(100, 3)).tolist()
     lines = [json.dumps({"radar": row[:2], "lux": row[2]}) for row in values]
     lines[50] = odd or lines[50]
