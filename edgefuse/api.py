@@ -67,6 +67,7 @@ def load(
     cache_dir: FilePath | None = None,
     parallel: bool | None = None,
     early_exit: bool = True,
+    watch: bool = True,
 ) -> Runtime:
     """Open an artifact and its models, ready to decide.
 
@@ -79,6 +80,7 @@ def load(
     cache_dir : where compiled engines may be kept
     parallel : whether models run side by side; by default, where that measures faster
     early_exit : False runs every signal, even if the artifact has a plan
+    watch : False stops comparing the signals over time; each reading is still checked
     """
     from edgefuse.artifact import Artifact
     from edgefuse.runtime import Runtime
@@ -99,6 +101,7 @@ def load(
         log=log,
         parallel=parallel,
         early_exit=early_exit,
+        watch=watch,
     )
 
 

@@ -22,6 +22,7 @@ from edgefuse.errors import ArtifactError
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
+from edgefuse.fusion.health import Health
 from edgefuse.fusion.rule import Rule
 
 ArtifactSource: TypeAlias = "str | os.PathLike[str] | Artifact"
@@ -86,6 +87,7 @@ class Artifact:
     rules : by task; "" is the general one
     references, galleries : by signal
     baseline : by signal, how its outputs were spread in fitting, for the drift monitor
+    health : what is normal for each sensor; None if it is uncalibrated, or from version 1
     enrolled_from : the id of the fit that this was made from, by `enroll` or `recalibrate`
     fitted_format : the format version when it was fitted, which says how models were fed and read
     """
@@ -102,6 +104,7 @@ class Artifact:
     baseline: dict[str, np.ndarray] = field(default_factory=dict)
     enrolled_from: str | None = None
     fitted_format: int = container.FORMAT_VERSION
+    health: Health | None = None
 
     @property
     def calibrated(self) -> bool:
@@ -257,6 +260,8 @@ class Artifact:
             for rule in rules.values():
                 rule.check(n_classes)
                 check_config(replace(config, decision=rule.spec))
+        if self.health is not None:
+            self.health.check(config, fuser)
         if self.early_exit is not None:
             self.early_exit.check(n_signals, n_classes)
 

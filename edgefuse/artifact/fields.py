@@ -37,10 +37,16 @@ VERSION_1 = {
     "Description": "config fuser calibrated signatures baseline enrolled_from",  # in the audit log
 }
 # Records that version 2 adds, with all of their fields.
-NEW_IN_2: dict[str, str] = {}
+NEW_IN_2 = {
+    "Health": "signals inputs",
+    "Norms": "outputs step repeats blind leniency",
+    "OutputRange": "low high slack is_log_odds first_is_zero",
+    "InputRange": "signal limits n_channels",
+}
 # Fields that version 2 adds to older records, each with the value that a version 1 file is given.
 ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
+    "Artifact.health": None,
 }
 
 

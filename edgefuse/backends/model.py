@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Model:
         self._engine = engine
         self._closed = False
         self._wiring = wiring = wire(name, spec, engine)
-        self._preparers = wiring.preparers
+        self.preparers = wiring.preparers
         self.input_key = repr([preparer.key for preparer in wiring.preparers])
         self._state = wiring.initial_state()
         self._state_lock = threading.Lock()
@@ -53,7 +53,7 @@ class Model:
 
     def prepare(self, readings: Mapping[str, Any]) -> Feed:
         """Check and convert one row's readings. Raises `UnusableReading` for NaN or absence."""
-        return [preparer.one(readings.get(preparer.reading)) for preparer in self._preparers]
+        return [preparer.one(readings.get(preparer.reading)) for preparer in self.preparers]
 
     def run(self, feed: Feed) -> np.ndarray:
         """Return the output, float32 (width,), owned by the caller. Raises `ModelError`."""
@@ -107,11 +107,15 @@ class Model:
         return np.array([value for row in rows for value in row.values()], np.float32)
 
     def run_batch(
-        self, columns: Mapping[str, Any], rows: np.ndarray
+        self,
+        columns: Mapping[str, Any],
+        rows: np.ndarray,
+        observe: Callable[[Sequence[int], list[Any]], None] | None = None,
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Run the given rows of each column, in order, a bounded number at a time.
 
         Returns float32 (len(rows), width), NaN where a row failed, and {position: reason}.
+        `observe` is shown some positions at a time, and for each input their prepared arrays.
         """
         rows = np.asarray(rows, np.intp)
         outputs = np.full((len(rows), self.width), np.nan, np.float32)
@@ -123,6 +127,8 @@ class Model:
         step = min(max(_BATCH_VALUES // max(row_values, *sizes, 1), 1), _BATCH_ROWS)
         for start in range(0, len(rows), step):
             positions, feeds = self._prepare_rows(columns, rows, start, step, failed)
+            if observe is not None and len(positions):
+                observe(positions, feeds)
             if len(positions) > 1 and self._stacks and self._run_stacked(feeds, positions, outputs):
                 continue
             for index, position in enumerate(positions):
@@ -146,11 +152,11 @@ class Model:
             preparer.many(column[chosen])
             if type(column := columns.get(preparer.reading)) is np.ndarray and preparer.shape
             else None
-            for preparer in self._preparers
+            for preparer in self.preparers
         ]
         if all(block is not None for block in blocks):
             return range(start, start + len(chosen)), blocks
-        names = [p.reading for p in self._preparers if p.reading in columns]
+        names = [p.reading for p in self.preparers if p.reading in columns]
         positions, feeds = [], []
         for position, row in enumerate(chosen.tolist(), start):
             try:
@@ -191,10 +197,10 @@ class Model:
 
     def _warm_up(self) -> dict[str, Recipe]:
         """Run once, to learn the output's width and a size that any open axes accept."""
-        is_open = any(None in preparer.shape for preparer in self._preparers)
+        is_open = any(None in preparer.shape for preparer in self.preparers)
         reason = "its inputs are too large"
         for open_size in OPEN_SIZES if is_open else (1,):
-            recipes = {p.reading: recipe_for(p, open_size) for p in self._preparers}
+            recipes = {p.reading: recipe_for(p, open_size) for p in self.preparers}
             if any(math.prod(recipe.shape) > MOST_VALUES for recipe in recipes.values()):
                 continue
             try:
@@ -206,7 +212,7 @@ class Model:
             else:
                 self.reset()
                 return recipes
-        shapes = ", ".join(show_shape(preparer.shape) for preparer in self._preparers)
+        shapes = ", ".join(show_shape(preparer.shape) for preparer in self.preparers)
         hint = " Give the sizes of the open axes as `input: {size: [...]}`." if is_open else ""
         raise ModelError(f"the model failed on a trial input of shape {shapes}: {reason}{hint}")
 

@@ -84,6 +84,11 @@ loading = _all(
         default=True,
         help="Follow the artifact's early-exit plan, if it has one.",
     ),
+    click.option(
+        "--watch/--no-watch",
+        default=True,
+        help="Compare the signals over time, to find a broken sensor.",
+    ),
 )
 logging = _all(
     click.option("--log", metavar="FILE", help="Record every decision in this audit log."),

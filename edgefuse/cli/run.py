@@ -44,10 +44,12 @@ def _from_file(runtime: Runtime, path: Any) -> Iterator[str]:
     from edgefuse.data import read_blocks
 
     rows = _BLOCK_ROWS_WITH_MODELS if runtime.placements else _BLOCK_ROWS
-    # History is replayed in the order of `time`, which needs all the rows at once.
-    for block in (
-        [path] if runtime.is_sequential else read_blocks(path, runtime.artifact.config, rows)
-    ):
+    blocks = [path] if runtime.is_sequential else read_blocks(path, runtime.artifact.config, rows)
+    for i, block in enumerate(blocks):
+        # History and the watch go in the order of `time`, which needs all the rows at once.
+        if not i and runtime.watches and getattr(block, "time", None) is not None:
+            yield runtime.decide_batch(path).json_lines()
+            return
         yield runtime.decide_batch(block).json_lines()
 
 
@@ -65,7 +67,7 @@ def _from_stdin(runtime: Runtime) -> Iterator[str]:
                 yield _answer(runtime, item)
                 continue
             try:
-                yield runtime.decide_batch(item).json_lines()
+                yield runtime.decide_batch(item, live=True).json_lines()
             except edgefuse.DataError:
                 yield from (_answer(runtime, row) for row in item.rows(config.checks))
 

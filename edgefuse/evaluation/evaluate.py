@@ -138,7 +138,7 @@ class _Trial:
             if self.artifact.config.has_history
             else outputs
         )
-        config = self.artifact.config
+        config, self._watches = self.artifact.config, runtime.watches
         self._raw = raw_fuser(
             config, [m.width for m in self.artifact.fuser.maps], self.artifact.galleries
         )
@@ -147,7 +147,11 @@ class _Trial:
         self, outputs: Outputs, circumstances: Circumstances, early_exit: bool = False
     ) -> Batch:
         return Batch(
-            self._scopes, outputs, circumstances, early_exit=early_exit and self._early_exit
+            self._scopes,
+            outputs,
+            circumstances,
+            early_exit=early_exit and self._early_exit,
+            watch=self._watches,
         )
 
     def marks(self, probabilities: np.ndarray, given: np.ndarray | None = None) -> RowScores:

@@ -66,7 +66,9 @@ def recalibrate(artifact: Artifact, rows: Rows, site: str = "", task: str = "") 
         )
     circumstances = Circumstances.of(rows, site, task)
     # Rows are replayed as they were decided, so that history is filled in.
-    outputs = Batch(Scopes(artifact), rows.outputs, circumstances, early_exit=False).outputs
+    outputs = Batch(
+        Scopes(artifact), rows.outputs, circumstances, early_exit=False, watch=False
+    ).outputs
     sites, tasks = (
         np.broadcast_to(x, len(rows))[rows.has_label]
         for x in (circumstances.site, circumstances.task)

@@ -21,6 +21,7 @@ from edgefuse.fitting.early_exit import fit_early_exit, signal_costs_ms
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
 from edgefuse.fitting.fingerprint import fingerprint
 from edgefuse.fitting.fuse import fit_fusion
+from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_rule, task_specs
@@ -124,7 +125,11 @@ def _calibrated(
     )
     parts = (setup.records, setup.references, setup.galleries)
     baseline = _baseline(config, whole)
-    return Artifact(config, fitted.fuser, rules, report, *parts, plan, baseline=baseline)
+    inputs = setup.survey.ranges(config, plan)
+    health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
+    return Artifact(
+        config, fitted.fuser, rules, report, *parts, plan, baseline=baseline, health=health
+    )
 
 
 def _baseline(config: Config, rows: Rows) -> dict[str, np.ndarray]:

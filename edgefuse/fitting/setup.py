@@ -17,6 +17,7 @@ from edgefuse.backends.model import Model
 from edgefuse.config.spec import Config, Place, SignalSpec
 from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError, ReadingError
+from edgefuse.fitting.input_ranges import Survey
 from edgefuse.fusion.gallery import Gallery, make_gallery, repeated_rows
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
@@ -33,6 +34,7 @@ class Setup:
     signals: list[Signal] = field(default_factory=list)  # embeddings come out of these as they are
     references: dict[str, Reference] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
+    survey: Survey = field(default_factory=Survey)  # of the inputs that `outputs_on` has had
 
     @property
     def models(self) -> dict[str, Model]:
@@ -60,7 +62,8 @@ class Setup:
         collector = Collector(
             self.signals, len(self.config.signals), data.columns, data.n_rows, progress, data.group
         )
-        outputs = collector.everything()
+        with self.survey.of(nodes_of(self.signals)):
+            outputs = collector.everything()
         for s, name in enumerate(self.config.signals):
             x = outputs.values[s]
             for reason, rows in collector.faults.get(s, {}).items():

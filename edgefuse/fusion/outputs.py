@@ -20,11 +20,13 @@ class Outputs:
     n_rows : int
     quality : float array (rows, signals), or None for all ones
         The caller's trust in each reading. 0 is the same as missing, and so hides a signal.
+    odd : int16 (rows, signals), health's code for each reading that failed its check; or None
     """
 
     values: list[np.ndarray | None]
     n_rows: int
     quality: np.ndarray | None = None
+    odd: np.ndarray | None = None
 
     @cached_property
     def present(self) -> np.ndarray:
@@ -48,15 +50,16 @@ class Outputs:
         """Return some rows, picked by a slice, indexes or a mask."""
         n_rows = len(np.empty((self.n_rows, 0))[rows])
         values = [None if x is None else x[rows] for x in self.values]
-        return Outputs(values, n_rows, None if self.quality is None else self.quality[rows])
+        quality, odd = (None if x is None else x[rows] for x in (self.quality, self.odd))
+        return Outputs(values, n_rows, quality, odd)
 
     def only(self, keep: np.ndarray) -> Outputs:
         """Hide signals. `keep` is bool (signals,) for all rows alike, or (rows, signals)."""
         if keep.ndim == 1:
             values = [x if kept else None for x, kept in zip(self.values, keep, strict=True)]
-            return Outputs(values, self.n_rows, self.quality)
+            return Outputs(values, self.n_rows, self.quality, self.odd)
         quality = keep.astype(np.float32) if self.quality is None else self.quality * keep
-        return Outputs(self.values, self.n_rows, quality)
+        return Outputs(self.values, self.n_rows, quality, self.odd)
 
 
 def any_in_row(table: np.ndarray) -> np.ndarray:

@@ -94,6 +94,10 @@ class Program:
         for x in [inputs] if type(inputs) is np.ndarray else [x.ravel("K") for x in inputs]:
             if not np.vdot(x, x) < inf:  # unlike `dot`, it overflows without a warning
                 return False
+        return self.are_softmaxes(inputs)
+
+    def are_softmaxes(self, inputs: Inputs) -> bool:
+        """The part of `is_clear` that is left once the inputs are known to be finite."""
         for stack in self._softmaxes:  # noqa: SIM110 (a generator would cost a row 5%)
             if not stack.screen.is_clear(stack.inputs(inputs)):
                 return False

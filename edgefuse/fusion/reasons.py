@@ -16,3 +16,23 @@ ERROR = "error"  # followed by the cause
 def error(cause: object) -> str:
     """Return the reason for a model or a reading function that threw."""
     return f"{ERROR}: {' '.join(str(cause).split())[:300] or type(cause).__name__}"
+
+
+# What may be wrong with a sensor. `suspect` makes a reason of each.
+SUSPECT = "suspect"
+FLAT = "is flat: it varies far less than in fitting. Check its power and wiring, or its view"
+FAR = "is far outside the range seen in fitting. Check its units and gain"
+NOISY = "is far noisier than in fitting. Check its mounting and wiring"
+FAR_OUTPUT = "keeps giving values far outside those seen in fitting. Check its units and gain"
+FROZEN = "is frozen: it repeats one value while the others change. Restart or reconnect it"
+AT_ODDS = "no longer agrees with the other signals. Check its aim, mounting and wiring"
+
+
+def suspect(sensor: str, problem: str) -> str:
+    """Return the reason for a signal that health has set aside."""
+    return f"{SUSPECT}: {sensor} {problem}"
+
+
+def unclear(sensors: list[str]) -> str:
+    """Return the alarm for sensors that disagree, when nothing shows which is wrong."""
+    return f"{SUSPECT}: {' and '.join(sensors)} no longer agree, so one is wrong. Check both"

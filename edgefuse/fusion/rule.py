@@ -19,6 +19,7 @@ SLACK = 5e-7
 ACT, UNSURE, UNCALIBRATED, UNCERTIFIED, GUARDED, SPOT_CHECK, FLOOR, NO_EVIDENCE, TOO_LITTLE = range(
     9
 )
+DOUBTED = 9
 _VERDICTS: list[tuple[Action, str | None]] = [
     ("act", None),
     ("ask", "not confident enough to act"),
@@ -29,6 +30,7 @@ _VERDICTS: list[tuple[Action, str | None]] = [
     ("block", "confidence is under block_below"),
     ("abstain", "no signal is present, other than context"),
     ("abstain", "less evidence than min_signals or min_quality"),
+    ("ask", "a sensor is suspect, and the others do not settle it"),
 ]
 
 

@@ -13,9 +13,11 @@ import numpy as np
 from edgefuse.errors import DataError, choices
 from edgefuse.fusion import reasons
 from edgefuse.fusion.outputs import Outputs
+from edgefuse.fusion.rule import ACT, DOUBTED
 from edgefuse.fusion.softmax import capped_softmax, empty_scores
 from edgefuse.runtime.block import Block, Circumstances, Collector
 from edgefuse.runtime.decision import record, worked_out
+from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.pipeline import Pipeline
 from edgefuse.runtime.scope import Scopes
 
@@ -29,6 +31,7 @@ class Batch:
     used : bool (rows, signals), the signals that gave evidence
     skipped : bool (rows, signals), the signals that early exit did not run; None without it
     outputs : before calibration. These may be the caller's own arrays
+    health : {signal: what is wrong}, the watch's alarms after the last row
     ids : int (rows,) in the audit log, if one is kept and could be written
     """
 
@@ -41,8 +44,12 @@ class Batch:
         collector: Collector | None = None,
         early_exit: bool = True,
         spot_checks: bool = False,
+        watch: bool | Lookouts = True,
     ) -> None:
-        """Decide. With `collector`, its models run as needed; else `outputs` are complete."""
+        """Decide. With `collector`, its models run as needed; else `outputs` are complete.
+
+        The watch starts afresh, unless `watch` is one to carry on from.
+        """
         artifact = scopes.artifact
         self.calibrated, self.classes = artifact.calibrated, artifact.config.classes
         self.signals = tuple(artifact.config.signals)
@@ -50,18 +57,24 @@ class Batch:
         self._scopes, self._parts = scopes, circumstances.parts(scopes)
         self._faults = collector.faults if collector else {}
         self.ids: np.ndarray | None = None
-        block = Block(outputs, circumstances, self._parts, collector)
+        lookouts = watch if isinstance(watch, Lookouts) else None
+        if watch is True and artifact.health:
+            lookouts = Lookouts(artifact)
+        block = Block(outputs, circumstances, self._parts, collector, lookouts)
         Pipeline(artifact, early_exit).run(block)
+        block.doubt()
+        self._doubted, self._weighed, self._watches = block.doubted, block.weighed, bool(watch)
+        self.health = lookouts.alarms() if lookouts else {}
         self.outputs, self.skipped, scope = block.outputs, block.skipped, self._parts[0][1]
         self._scores = None
         if len(self._parts) > 1 or scope.policy.needs_scores:
-            self._scores, self.used = block.scores(self.outputs)
+            self._scores, self.used = block.scores(self._weighed)
             self.probabilities = capped_softmax(self._scores, scope.fuser.cap)
             return
         # Each block's log-odds become probabilities while they are still in the CPU's cache.
         self.probabilities = empty_scores(outputs.n_rows, len(self.classes))
         self.used = np.zeros((outputs.n_rows, len(self.signals)), bool, order="F")
-        for rows, scores in scope.fuser.blocks(self.outputs, self.used):
+        for rows, scores in scope.fuser.blocks(self._weighed, self.used):
             capped_softmax(scores, scope.fuser.cap, out=self.probabilities[rows])
 
     def __len__(self) -> int:
@@ -127,11 +140,18 @@ class Batch:
                     why[unused[rows]] = reason
             for reason, rows in reversed(self._faults.get(s, {}).items()):
                 why[rows] = reason
+            if self._doubted is not None:
+                self._doubted.explain(s, why, self._scopes.get("", "").input_problems)
             if self.skipped is not None:
                 why[self.skipped[:, s]] = reasons.SKIPPED
             why[self.used[:, s]] = None
             missing[self.signals[s]] = why
         return missing
+
+    @cached_property
+    def doubted(self) -> np.ndarray:
+        """Bool (rows, signals): where health discounted or dropped a signal."""
+        return np.zeros_like(self.used) if self._doubted is None else self._doubted.degrees > 0
 
     def without(self, signals: Iterable[str]) -> Batch:
         """Decide again as if these signals had been missing. No model runs; nothing is logged."""
@@ -139,7 +159,9 @@ class Batch:
         for name in hidden.difference(self.signals):
             raise DataError(f"there is no signal named {name!r}. {choices(name, self.signals)}")
         outputs = self.outputs.only(np.array([name not in hidden for name in self.signals]))
-        return Batch(self._scopes, outputs, self.circumstances, early_exit=False)
+        return Batch(
+            self._scopes, outputs, self.circumstances, early_exit=False, watch=self._watches
+        )
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Yield each row as `Decision.to_dict` gives it."""
@@ -175,7 +197,7 @@ class Batch:
     def _judged(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         labels, confidences = np.empty(len(self), np.intp), np.empty(len(self), np.float32)
         verdicts = np.empty(len(self), np.intp)
-        trust = self.outputs.trust(self.used)
+        trust = self._weighed.trust(self.used)
         for rows, scope in self._parts:
             policy = scope.policy
             labels[rows], confidences[rows], codes = policy.judge(
@@ -184,6 +206,11 @@ class Batch:
                 trust[rows],
                 None if self.skipped is None else self.used[rows] | self.skipped[rows],
             )
+            if self._doubted is not None:
+                acted = np.flatnonzero(codes == ACT)
+                own = np.arange(len(self))[rows][acted]
+                refused = self._doubted.refused(scope, self.outputs, self.skipped, own, labels[own])
+                codes[acted[refused]] = DOUBTED
             if policy.has_last_word:
                 draw = partial(np.random.default_rng().random, len(codes))
                 checks = {name: passed[rows] for name, passed in self._checks.items()}

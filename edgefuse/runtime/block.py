@@ -14,6 +14,8 @@ from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.screen import Faults, any_fault
 from edgefuse.fusion.softmax import capped_softmax, empty_scores
+from edgefuse.runtime.doubted_rows import DoubtedRows, Replay, Spell, pulled_in
+from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.nodes import Columns, Node
 from edgefuse.runtime.scope import Scope, Scopes
 from edgefuse.runtime.signals import Signal
@@ -32,6 +34,7 @@ class Circumstances:
     time: np.ndarray | None = None  # seconds; `history` is absent without it
     group: np.ndarray | None = None
     checks: Mapping[str, np.ndarray] = field(default_factory=dict)  # 1, 0, or NaN if absent
+    order: np.ndarray | None = None  # row indexes as the watch is to have them, if not by `time`
 
     @classmethod
     def of(cls, data: Any, site: str = "", task: str = "") -> Circumstances:
@@ -44,6 +47,19 @@ class Circumstances:
 
         columns = getattr(data, "columns", {})
         return cls(filled(data.site, site), filled(data.task, task), data.time, data.group, columns)
+
+    def streams(self) -> dict[str, np.ndarray]:
+        """Return each site's row indexes in order, leaving out those that have no place in it."""
+        order = self.order
+        if order is None and self.time is not None:
+            order = np.argsort(self.time, kind="stable")[: np.count_nonzero(~np.isnan(self.time))]
+        if order is None or not len(order):
+            return {}
+        if isinstance(self.site, str):
+            return {self.site: order}
+        sites, index, counts = np.unique(self.site[order], return_inverse=True, return_counts=True)
+        rows = np.split(order[np.argsort(index, kind="stable")], counts.cumsum()[:-1])
+        return dict(zip(map(str, sites), rows, strict=True))
 
     def parts(self, scopes: Scopes) -> list[Part]:
         """Split the rows by their site and task."""
@@ -80,7 +96,10 @@ class Collector:
         n_rows: int,
         progress: Progress | None = None,
         groups: np.ndarray | None = None,
+        scope: Scope | None = None,
     ) -> None:
+        """`scope` is needed if the nodes inspect their inputs."""
+        self._scope = scope
         self._signals = {signal.index: signal for signal in signals}
         self._columns, self._progress, self._groups = columns, progress, groups
         self._ran: dict[Node, tuple[np.ndarray, np.ndarray, Faults]] = {}
@@ -111,6 +130,9 @@ class Collector:
         values, found = view.view_rows(np.where(is_wanted[:, None], table, np.float32(np.nan)))
         self.outputs.values[signal] = values
         for reason, where in (*failures.items(), *found.items()):
+            if reason.startswith(reasons.SUSPECT):
+                self._mark(reason, where & is_wanted)
+                continue
             self.faults[signal][reason] = self.faults[signal].get(reason, False) | where & is_wanted
             is_wanted &= ~where
 
@@ -119,6 +141,14 @@ class Collector:
         for signal in self.offered:
             self.fetch(signal, self.offered[signal])
         return self.outputs
+
+    def _mark(self, reason: str, rows: np.ndarray) -> None:
+        """Give every signal that takes a suspect reading its code, on some rows."""
+        assert self._scope is not None
+        if (odd := self.outputs.odd) is None:
+            odd = self.outputs.odd = np.zeros((len(rows), len(self.outputs.values)), np.int16)
+        for s, code in self._scope.health.codes_in(reason, self._scope.config).items():
+            odd[rows, s] = np.maximum(odd[rows, s], code)
 
     def _run(self, node: Node, rows: np.ndarray) -> tuple[np.ndarray, Faults]:
         """Return a node's outputs and failures, having run it on the rows that it has not had."""
@@ -149,10 +179,16 @@ class Block(StagedTable):
     Attributes
     ----------
     skipped : bool (rows, signals), the signals that early exit did not run; None without it
+    doubted : None if health doubts nothing
     """
 
     def __init__(
-        self, outputs: Outputs, known: Circumstances, parts: list[Part], collector: Collector | None
+        self,
+        outputs: Outputs,
+        known: Circumstances,
+        parts: list[Part],
+        collector: Collector | None,
+        lookouts: Lookouts | None,
     ) -> None:
         # What is enough evidence is the same for every task.
         super().__init__(
@@ -161,6 +197,32 @@ class Block(StagedTable):
         self._known, self._parts = known, parts
         self._offered = collector.offered if collector else {}
         self.skipped: np.ndarray | None = None
+        self.doubted: DoubtedRows | None = None
+        self._lookouts, self._scope = lookouts, parts[0][1]
+        self._spells: list[Spell] | None = None
+        self._is_checked = False
+
+    @property
+    def weighed(self) -> Outputs:
+        """The outputs as they count, after health."""
+        return self.outputs if self.doubted is None else self.doubted.weighed(self.outputs)
+
+    def so_far(self) -> tuple[np.ndarray, np.ndarray]:
+        scores, is_enough = super().so_far()
+        outputs = pulled_in(self.outputs.only(any_in_row(self.fetched.T)), self._scope.ranges)
+        if outputs.odd is not None:
+            is_enough &= ~any_in_row(outputs.odd * outputs.present)
+        return scores, is_enough
+
+    def doubt(self) -> None:
+        """Apply health, if that is not yet done. Every signal but history must have its outputs."""
+        if self._is_checked:
+            return
+        self._is_checked = True
+        spells = self._watch(None) if self._spells is None else self._spells
+        pulled = pulled_in(self.outputs, self._scope.ranges)
+        if spells or pulled.odd is not None:
+            self.doubted = DoubtedRows(pulled, spells, self._scope.fuser.maps)
 
     def scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         """Like `Fuser.scores`, with each row's own correction."""
@@ -171,6 +233,9 @@ class Block(StagedTable):
         return scores, used
 
     def skip_rest(self) -> None:
+        self._spells = self._watch(self.fetched)
+        for rows, _ in self._spells:  # while any signal is in doubt, all of them count
+            self.fetched[rows] = True
         _, offered = self.scores(self.outputs)
         for s, rows in self._offered.items():
             offered[:, s] = rows
@@ -183,9 +248,28 @@ class Block(StagedTable):
     def recall(self, histories: Mapping[int, History]) -> None:
         if self._known.time is None:
             return
-        outputs = self.outputs.only(~np.isin(range(len(self.outputs.values)), list(histories)))
-        scores, used = self.scores(outputs)
+        self.doubt()
+        self.outputs = outputs = self.outputs.only(
+            ~np.isin(range(len(self.outputs.values)), list(histories))
+        )
+        scores, used = self.scores(self.weighed)
         now, informed = capped_softmax(scores, self._parts[0][1].fuser.cap), any_in_row(used)
         for s, history in histories.items():
             outputs.values[s] = history.replay(now, informed, self._known.time, self._known.group)
-        self.outputs = outputs
+
+    def _watch(self, fetched: np.ndarray | None) -> list[Spell]:
+        if self._lookouts is None or not (by_site := self._known.streams()):
+            return []
+        replay = Replay(self._lookouts, self._scope, self._with_all, fetched)
+        replay.follow(by_site)
+        return replay.spells
+
+    def _with_all(self, rows: np.ndarray | None) -> Outputs:
+        """Return the outputs, once every signal has run on these further rows, or on all."""
+        for s in self._offered if self._fetch and (rows is None or len(rows)) else ():
+            wanted = (
+                np.ones(self.outputs.n_rows, bool) if rows is None else self.fetched[:, s].copy()
+            )
+            wanted[rows] = True
+            self._fetch(s, np.flatnonzero(wanted))  # type: ignore[misc]
+        return self.outputs

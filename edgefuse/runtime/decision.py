@@ -12,8 +12,9 @@ from edgefuse.fusion.rule import Action
 from edgefuse.fusion.softmax import capped_softmax
 from edgefuse.runtime.scope import Compiled
 
-# By signal index: why it is missing, and a category's key. Then `quality` and `sequence`.
-Given = tuple[Mapping[int, str], Mapping[int, str], Any, tuple[float | None, str | None]]
+# By signal index: why it is missing, and its output if the program has that in another form, as for
+# a category or a doubted signal. Then `quality` and `sequence`.
+Given = tuple[Mapping[int, str], Mapping[int, Any], Any, tuple[float | None, str | None]]
 
 
 class Decision:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ReadingError, UnusableReading
 from edgefuse.fusion import reasons
 from edgefuse.fusion.screen import Faults, Screen
+from edgefuse.runtime.inspection import Inspector
 from edgefuse.runtime.readings import Lazy, as_numbers
 
 if TYPE_CHECKING:
     from edgefuse.backends.model import Model
 
-Result = tuple[Any, str | None]  # an output, or None and the reason why there is none
+# An output, or None and the reason why there is none. A suspect input gives an output and a reason.
+Result = tuple[Any, str | None]
 Shared = dict[Hashable, Any]  # what one row's nodes have in common, such as prepared inputs
 Columns = Mapping[str, np.ndarray]
 _OWN_KEYS = ("kind", "classes", "calibrator", "trained_prior", "gallery", "quality", "context")
@@ -44,7 +47,10 @@ class Node:
     Attributes
     ----------
     name, spec : those of the first signal that uses it
+    inspect : health's look at the model's inputs, if it has one
     """
+
+    inspect: Inspector | None = None
 
     def __init__(
         self,
@@ -101,13 +107,16 @@ class Node:
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Run the model on the row indexes `rows`, none of which is refused.
 
-        Returns outputs (len(rows), width), and {position: reason} for the rows that have none.
+        Returns outputs (len(rows), width), and {position: reason} for the rows that have none or
+        whose input is suspect.
         """
         assert self.model is not None and self._open is not None
         if not self.spec.keep_state:
-            outputs, again = self.model.run_batch(columns, rows)
+            suspect: dict[int, str] = {}
+            observe = self.inspect and partial(_inspect_rows, self.inspect, suspect)
+            outputs, again = self.model.run_batch(columns, rows, observe)
             # A row that fails goes round on its own, and so gets the reason that `run` would give.
-            return outputs, self._each(self.model, columns, rows, list(again), outputs)
+            return outputs, suspect | self._each(self.model, columns, rows, list(again), outputs)
         outputs = np.full((len(rows), self.model.width), np.nan, np.float32)
         failed: dict[int, str] = {}
         groups = np.zeros(len(rows)) if groups is None else groups[rows]
@@ -135,7 +144,8 @@ class Node:
         try:
             if (feed := shared.get(model.input_key)) is None:
                 feed = shared[model.input_key] = model.prepare(readings)
-            return model.run(feed), None
+            found = self.inspect and self.inspect([x[None] for x in feed])
+            return model.run(feed), found[0] if found else None
         except ReadingError:
             raise
         except UnusableReading:
@@ -153,9 +163,9 @@ class Node:
                 output, reason = self._run(model, readings, {})
             except ReadingError as error:
                 raise ReadingError(f"row {rows[position] + 1}: {error}") from error
-            if reason is None:
+            if output is not None:
                 outputs[position] = output
-            else:
+            if reason is not None:
                 failed[position] = reason
         return failed
 
@@ -166,3 +176,13 @@ class Node:
             return None  # such as a file, which the model's own input explains
         # With nothing declared, only a reading that is NaN throughout can be refused.
         return self._screen.reason(x) if self._is_screened or x.item(0) != x.item(0) else None
+
+
+def _inspect_rows(
+    inspect: Inspector, found: dict[int, str], positions: Sequence[int], feeds: list[Any]
+) -> None:
+    if all(isinstance(block, np.ndarray) for block in feeds):
+        found.update((positions[row], why) for row, why in inspect(feeds).items())
+        return
+    for position, *feed in zip(positions, *feeds, strict=True):  # their shapes may differ
+        _inspect_rows(inspect, found, [position], [x[None] for x in feed])

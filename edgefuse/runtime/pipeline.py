@@ -1,6 +1,6 @@
 """The order of the steps from readings to outputs, for one row or for many.
 
-    readings -> screen -> nodes -> each signal's output -> program -> rule -> result -> sinks
+    readings -> screen -> nodes -> outputs -> health -> program -> rule -> result -> sinks
 
 `Row` and `Block` carry the rows through it. They differ in how they keep track of what is missing
 and in how they run models; the screen, the program and early exit are the same code for both.

@@ -13,12 +13,16 @@ from numpy import concatenate, ndarray
 from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.fusion.history import History
+from edgefuse.fusion.rule import ACT, DOUBTED
 from edgefuse.fusion.softmax import capped_softmax
+from edgefuse.fusion.watch import CALM
 from edgefuse.runtime.decision import Decision
+from edgefuse.runtime.doubted_row import DoubtedRow, Fused
+from edgefuse.runtime.lookout import Lookout
 from edgefuse.runtime.nodes import Node, Result, Shared
 from edgefuse.runtime.readings import Lazy, as_check, as_quality
 from edgefuse.runtime.scheduler import Scheduler, clock_s
-from edgefuse.runtime.scope import Scope
+from edgefuse.runtime.scope import Compiled, Scope
 from edgefuse.runtime.signals import FLOAT32, Signal
 
 _HISTORY_LOCK = threading.Lock()
@@ -34,6 +38,7 @@ class Row:
     used, skipped : sets of signals, as bits
     quality : float32 (signals,) as passed by the caller, or None if all are 1
     results : what each node has given. A stream fills in those whose readings have not changed
+    lookout : its site's watch, if that is on
     recalled : each history's evidence. A stream fills it in if history has these readings already
     """
 
@@ -42,9 +47,12 @@ class Row:
     results: dict[Node, Result] | None = None
     recalled: dict[int, np.ndarray | None] | None = None
     _shared: Shared | None = None
-    _keys: Mapping[int, str] = {}  # of the categories
+    _keys: Mapping[int, Any] = {}  # of the categories
     _sequence: tuple[float | None, str | None] = (None, None)
     _fused: tuple[int, np.ndarray, np.ndarray] | None = None
+    _odd: Mapping[int, int] = {}  # health's codes for the signals whose input is suspect
+    _doubted: DoubtedRow | None = None
+    _is_plain = True  # as far as `Compiled.is_plain` can tell
 
     def __init__(
         self,
@@ -52,8 +60,10 @@ class Row:
         scope: Scope,
         signals: Mapping[int, Signal],
         scheduler: Scheduler,
+        lookout: Lookout | None = None,
     ) -> None:
-        self.readings, self._scope = readings, scope
+        self.readings, self._scope, self.lookout = readings, scope, lookout
+        self._verdict = CALM if lookout is None else lookout.verdict
         self._signals, self._scheduler = signals, scheduler
         self.values: list[Any] = [None] * len(scope.names)
         self.missing: dict[int, str] = {}
@@ -90,7 +100,8 @@ class Row:
 
     def so_far(self) -> tuple[np.ndarray, bool]:
         compiled, _, scores = self._fuse()
-        return scores, not compiled.rule.shortfall
+        is_doubted = self._verdict.doubts or (self._doubted and self._doubted.degrees)
+        return scores, not (compiled.rule.shortfall or is_doubted)
 
     def stop(self, settled: Any) -> bool:
         return bool(settled)
@@ -104,16 +115,19 @@ class Row:
                     reason = reason or (self._refusal(s, x) if type(x) is ndarray else None)
                 self.missing[s] = reason or reasons.SKIPPED
                 self.skipped |= (reason is None) << s
+        if self.skipped and self.lookout is not None and self.lookout.wants_all:
+            self._audit(self.lookout)
 
     def recall(self, histories: Mapping[int, History]) -> None:
-        scores = self._fuse()[2]
-        if self.recalled is None or not self.used:
+        compiled, _, scores = self._fuse()
+        is_informed = compiled.used
+        if self.recalled is None or not is_informed:
             time_s, group = self.readings.get("time"), self.readings.get("group")
             if time_s is not None and not isinstance(time_s, int | float | np.number):
                 raise ReadingError(f"time: got {time_s!r:.80}; expected a number of seconds.")
             time_s = None if time_s is None else float(time_s)
             self._sequence = time_s, group = time_s, None if group is None else str(group)
-            now = capped_softmax(scores, self._scope.fuser.cap) if self.used else None
+            now = capped_softmax(scores, self._scope.fuser.cap) if is_informed else None
             with _HISTORY_LOCK:
                 at_s = clock_s() if time_s is None else time_s
                 self.recalled = {s: past.step(group, at_s, now) for s, past in histories.items()}
@@ -130,32 +144,61 @@ class Row:
         label, confidence, code = compiled.rule.judge(scores)
         if confidence != confidence:
             raise ReadingError("the readings are too large to weigh; declare each one's `range`.")
-        policy = self._scope.policy
+        policy, missing, keys = self._scope.policy, self.missing, self._keys
+        if (doubted := self._doubted) is not None:
+            missing, keys = missing | doubted.problems, {**doubted.given, **keys}
+            if code == ACT and not doubted.allows(label):
+                code = DOUBTED
         if policy.has_last_word:
             checks = {n: as_check(n, self.readings.get(n)) for n in policy.rule.spec.checks}
             code = policy.final(code, checks, _random)
-        given = self.missing, self._keys, self.quality, self._sequence
+        if self.lookout is not None:
+            self._show(self.lookout, compiled, joined)
+        given = missing, keys, self.quality, self._sequence
         return Decision(label, confidence, policy.verdicts[code], compiled, joined, scores, given)
 
-    def _fuse(self) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Return the compiled program for the usable signals, its input, and the log-odds."""
+    def _fuse(self) -> tuple[Compiled, np.ndarray, np.ndarray]:
+        """Return the compiled program for the signals that count, its input, and the log-odds."""
         compiled = self._scope.compile(self.used, self.skipped, self.quality)
         if self._fused is not None and self._fused[0] == self.used:
-            return compiled, *self._fused[1:]
-        joined = concatenate(compiled.pick(self.values))  # a copy, as callers reuse their buffers
-        if not compiled.program.is_clear(joined):
-            refused = {
-                s: why
-                for s in compiled.program.signals
-                if (why := self._refusal(s, self.values[s]))
-            }
-            if refused:
-                self.missing |= refused
-                self.used &= ~sum(1 << s for s in refused)
-                return self._fuse()
-        scores = compiled.log_odds(joined)
-        self._fused = self.used, joined, scores
-        return compiled, joined, scores
+            _, joined, scores = self._fused
+        else:
+            joined = concatenate(compiled.pick(self.values))  # a copy, as callers reuse buffers
+            if not compiled.is_plain(joined):
+                if self._refuse_unusable(compiled):
+                    return self._fuse()
+                self._is_plain = False
+            scores = compiled.log_odds(joined)
+            self._fused = self.used, joined, scores
+        if self._is_plain and not (self._odd or self._verdict.doubts):
+            return compiled, joined, scores
+        self._doubted = DoubtedRow(Fused(compiled, joined, scores), self._odd, self._verdict)
+        return self._doubted.fused
+
+    def _refuse_unusable(self, compiled: Compiled) -> bool:
+        signals = compiled.program.signals
+        refused = {s: why for s in signals if (why := self._refusal(s, self.values[s]))}
+        self.missing |= refused
+        self.used &= ~sum(1 << s for s in refused)
+        return bool(refused)
+
+    def _audit(self, lookout: Lookout) -> None:
+        """Run what was skipped, for the watch alone: the decision stays as it was."""
+        whole = Row(self.readings, self._scope, self._signals, self._scheduler)
+        whole.quality, whole._shared = self.quality, self._shared
+        whole.results = self.results = self.results or {}
+        whole.missing = {s: why for s, why in self.missing.items() if why != reasons.SKIPPED}
+        whole.fetch(list(self._signals))
+        whole._show(lookout, *whole._fuse()[:2])
+        self.lookout = None
+
+    def _show(self, lookout: Lookout, compiled: Compiled, joined: np.ndarray) -> None:
+        if (doubted := self._doubted) is None:
+            lookout.note((compiled.program, joined))
+        elif doubted.codes:
+            lookout.note_odd((doubted.program, doubted.pulled), doubted.codes)
+        else:
+            lookout.note((doubted.program, doubted.pulled))
 
     def _refusal(self, signal: int, x: np.ndarray) -> str | None:
         return self._scope.fuser.maps[signal].screen.reason(x)
@@ -176,6 +219,10 @@ class Row:
 
     def _settle(self, signal: Signal, output: Any, reason: str | None) -> None:
         s = signal.index
+        if reason is not None and output is not None:
+            codes = self._scope.health.codes_in(reason, self._scope.config)
+            self._odd = {**self._odd, **{t: max(c, self._odd.get(t, 0)) for t, c in codes.items()}}
+            reason = None
         if reason is None:
             output, reason = signal.view(output)
             if type(output) is tuple:

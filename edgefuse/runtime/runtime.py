@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -14,7 +15,9 @@ from edgefuse.errors import EdgefuseError, ReadingError, choices
 from edgefuse.runtime.batch import Batch
 from edgefuse.runtime.block import Circumstances, Collector, Progress
 from edgefuse.runtime.decision import Decision
+from edgefuse.runtime.inspection import inspector_for
 from edgefuse.runtime.latest import Latest
+from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.models import Overrides, open_signal_model
 from edgefuse.runtime.pipeline import Pipeline
 from edgefuse.runtime.readings import as_check, as_quality
@@ -60,6 +63,7 @@ class Runtime:
         log: Log | None = None,
         parallel: bool | None = None,
         early_exit: bool = True,
+        watch: bool = True,
     ) -> None:
         config = artifact.config
         self.artifact, self.classes = artifact, config.classes
@@ -67,6 +71,8 @@ class Runtime:
         self.overrides = overrides = overrides or Overrides()
         self._scopes, self._pipeline = Scopes(artifact), Pipeline(artifact, early_exit)
         self._scope, self._scheduler = self._scopes.get(site, task), Scheduler(parallel)
+        self._lookouts = Lookouts(artifact) if watch and artifact.health else None
+        self.watches = self._lookouts is not None
         self.exits_early = self._pipeline.plan is not None
         # Whether a row's decision depends on the rows before it.
         self.is_sequential = config.has_history or any(
@@ -80,6 +86,12 @@ class Runtime:
             lambda name: overrides.apply(config, name)[0],
         )
         self.nodes, self._by_index = nodes_of(self.signals), {s.index: s for s in self.signals}
+        for signal in self.signals if artifact.health else ():
+            ranges = {
+                r: own for r, own in self._scope.health.inputs.items() if own.signal == signal.name
+            }
+            if ranges and signal.model is not None:
+                signal.node.inspect = inspector_for(signal.model, ranges)
         self._names = (*config.readings, *config.checks)
         self._readings, self._plain_keys = frozenset(config.readings), frozenset(self._names)
         self._quality_keys = frozenset(config.quality_keys)
@@ -97,6 +109,16 @@ class Runtime:
     def placements(self) -> dict[str, Placement]:
         """{signal: where its model really runs}."""
         return {signal.name: signal.model.placement for signal in self.signals if signal.model}
+
+    @property
+    def health(self) -> dict[str, str]:
+        """{signal: what is wrong with its sensor}, at any site; empty while all is well."""
+        return self._lookouts.alarms() if self._lookouts else {}
+
+    def health_at(self, site: str = "") -> dict[str, str]:
+        """Like `health`, for one site; by default, the runtime's own."""
+        lookout = self._lookouts and self._lookouts.by_site.get(site or self.site)
+        return dict(lookout.verdict.alarms) if lookout else {}
 
     def decide(
         self,
@@ -172,18 +194,22 @@ class Runtime:
         site: str | None = None,
         task: str | None = None,
         progress: Progress | None = None,
+        live: bool = False,
     ) -> Batch:
         """Decide on many rows: a mapping of arrays (rows, ...), a data frame, or a data file.
 
-        Timeouts do not apply. `history` starts empty, and follows the `time` column.
+        Timeouts do not apply. `history` and the watch start afresh, and follow the `time` column.
+        With `live`, the rows are the next of this runtime's own watch, in the order given.
         """
         if self._is_closed:
             raise _closed()
         scope = self._scope if site is None and task is None else self._scope_for(site, task)
         columns, n_rows, circumstances = self._columns(columns, scope)
         collector = Collector(
-            self.signals, len(scope.names), columns, n_rows, progress, circumstances.group
+            self.signals, len(scope.names), columns, n_rows, progress, circumstances.group, scope
         )
+        if live:
+            circumstances = replace(circumstances, order=np.arange(n_rows))
         batch = Batch(
             self._scopes,
             collector.outputs,
@@ -191,6 +217,7 @@ class Runtime:
             collector=collector,
             early_exit=self.exits_early,
             spot_checks=True,
+            watch=(live and self._lookouts) or self.watches,
         )
         if self._log is not None:
             batch.ids = self._log.record_batch(batch)
@@ -200,7 +227,7 @@ class Runtime:
         """Return every signal's output on every row, with none skipped and nothing logged."""
         n_signals = len(self.artifact.config.signals)
         return Collector(
-            self.signals, n_signals, data.columns, data.n_rows, progress, data.group
+            self.signals, n_signals, data.columns, data.n_rows, progress, data.group, self._scope
         ).everything()
 
     def close(self) -> None:
@@ -260,12 +287,14 @@ class Runtime:
                 f"got a {type(readings).__name__}; expected a mapping from these names to "
                 f"readings: {', '.join(self._names)}."
             )
-        if self._plain_keys.issuperset(readings):
-            return Row(readings, scope, self._by_index, self._scheduler)
-        self._refuse_unknown(readings)
-        site, task = readings.get("site") or scope.site, readings.get("task") or scope.task
-        row = Row(readings, self._scope_for(site, task), self._by_index, self._scheduler)
-        if not self._quality_keys.isdisjoint(readings):
+        is_plain, lookouts = self._plain_keys.issuperset(readings), self._lookouts
+        if not is_plain:
+            self._refuse_unknown(readings)
+            site, task = readings.get("site") or scope.site, readings.get("task") or scope.task
+            scope = self._scope_for(site, task)
+        lookout = None if lookouts is None else lookouts.at(scope.site)
+        row = Row(readings, scope, self._by_index, self._scheduler, lookout)
+        if not is_plain and not self._quality_keys.isdisjoint(readings):
             row.weigh()
         return row
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.fusion.health import Health, Protection
+from edgefuse.fusion.ranges import UNBOUNDED
 from edgefuse.fusion.row_rule import RowRule
 from edgefuse.fusion.rule import DecisionPolicy
 
@@ -57,6 +60,17 @@ class Scope:
         self.fuser, rule = artifact.calibration(site, task)
         self.policy = DecisionPolicy(artifact.config, rule, artifact.calibrated)
         self.compiled: dict[Hashable, Compiled] = {}
+        self.config, self.general = artifact.config, artifact.fuser  # with no correction
+        self.health = artifact.health or Health({})
+        norms = (self.health.signals.get(name) for name in self.names)
+        self.ranges = {s: own.outputs for s, own in enumerate(norms) if own and own.outputs}
+        self.input_problems = {code: why for code, (_, why) in self.health.input_problems.items()}
+
+    @cached_property
+    def protection(self) -> Protection:
+        # A class that is rare in general, or at this site.
+        priors = self.general.log_prior, self.fuser.log_prior
+        return Protection(self.config, self.policy.rule, priors)
 
     def compile(self, used: int, skipped: int, quality: np.ndarray | None) -> Compiled:
         """Return the program and rule for sets of signals given as bits, and their qualities."""
@@ -73,6 +87,7 @@ class Compiled:
 
     Attributes
     ----------
+    used, skipped, passed : as they were given to `Scope.compile`
     quality : float32, of the program's signals
     pick : takes every signal's output to those that are joined
     """
@@ -82,6 +97,7 @@ class Compiled:
             np.array([bits >> s & 1 for s in range(len(scope.names))], bool)
             for bits in (used, skipped)
         )
+        self.used, self.skipped, self.passed = used, skipped, quality
         trust = is_used * (np.float32(1) if quality is None else quality)
         self.program = program = scope.fuser.program(
             tuple(np.flatnonzero(is_used).tolist()), one_row=True
@@ -94,3 +110,29 @@ class Compiled:
         )
         if len(program.signals) > 1:
             self.pick = itemgetter(*program.signals)
+        self._own = [
+            (s, own)
+            for s, own in zip(program.signals, program.columns, strict=True)
+            if s in scope.ranges
+        ]
+        box = np.full(
+            (2, program.columns[-1].stop if program.signals else 0), UNBOUNDED, np.float32
+        )
+        box[0] = -UNBOUNDED
+        for s, own in self._own:
+            box[:, own] = scope.ranges[s].box(own.stop - own.start)
+        self._low, self._high = box
+
+    def is_plain(self, joined: np.ndarray) -> bool:
+        """Say quickly that every signal is usable, and that no output is far."""
+        if not self._own:
+            return self.program.is_clear(joined)
+        # NaN fails both comparisons, and bytes are searched much faster than `all` would.
+        if 0 in (joined >= self._low).tobytes() or 0 in (joined <= self._high).tobytes():
+            return False
+        return self.program.are_softmaxes(joined)
+
+    def outside(self, joined: np.ndarray) -> list[int]:
+        """Return the signals whose outputs may be far."""
+        marks = ((joined < self._low) | (joined > self._high)).tobytes()
+        return [s for s, own in self._own if 1 in marks[own]]

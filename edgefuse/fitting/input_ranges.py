@@ -1,0 +1,103 @@
+"""Learns the range of each reading, as the models are given it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from edgefuse.config.spec import Config
+from edgefuse.fitting.health import FEWEST_ROWS, margin, rounded
+from edgefuse.fusion.early_exit import ExitPlan
+from edgefuse.fusion.ranges import InputRange
+from edgefuse.runtime.inspection import measured
+from edgefuse.runtime.nodes import Node
+
+_LARGEST = 1e37
+
+
+@dataclass
+class _Extremes:
+    """The least and the most of each of a `Gauge`'s measures, over `n_rows` inputs."""
+
+    least: np.ndarray
+    most: np.ndarray
+    n_channels: int
+    is_quantised: bool
+    n_rows: int = 0
+
+    def limits(self) -> np.ndarray:
+        """Return float32 (2, measures), well clear of what was seen."""
+        least, most = (
+            np.nan_to_num(x.astype(float)).clip(-_LARGEST, _LARGEST)
+            for x in (self.least, self.most)
+        )
+        n_values, widening = len(least) - 2 * self.n_channels, margin(self.n_rows)
+        # A value may stray by its whole span. One that never varied says nothing of how far it can.
+        slack = np.where(most > least, (most - least) * widening, np.inf)
+        low, high = least - slack, most + slack
+        # Levels and roughnesses are squares. The more they varied, the further they may stray.
+        least, most, slack[n_values:] = least[n_values:], most[n_values:], np.inf
+        factor = np.sqrt(np.maximum(most, 0) / np.maximum(least, 1e-30))
+        high[n_values:] = np.where(most > 0, most * factor.clip(4, 16) * widening, np.inf)
+        low[n_values:] = least / factor.clip(25, None) / widening
+        low[n_values : n_values + self.n_channels] = 0  # a level of 0 is no fault, if it moves
+        sides = [list(map(rounded, x.clip(-_LARGEST, _LARGEST), slack)) for x in (low, high)]
+        return np.array(sides, np.float32)
+
+
+@dataclass
+class Survey:
+    """What the models have been given, by signal and reading. It keeps no row."""
+
+    _found: dict[tuple[str, str], _Extremes | None] = field(default_factory=dict)
+
+    @contextmanager
+    def of(self, nodes: Sequence[Node]) -> Iterator[None]:
+        """Measure all that these nodes' models are given meanwhile."""
+        for node in nodes:
+            node.inspect = partial(self._add, node)
+        try:
+            yield
+        finally:
+            for node in nodes:
+                node.inspect = None
+
+    def ranges(self, config: Config, plan: ExitPlan | None) -> dict[str, InputRange]:
+        """Return each reading's range, at the model that is best placed to check it for all."""
+        names = list(config.signals)
+        stages = {names[s]: i for i, own in enumerate(plan.stages if plan else ()) for s in own}
+        known = [
+            (signal, reading, own)
+            for (signal, reading), own in self._found.items()
+            if own is not None and own.n_rows >= FEWEST_ROWS
+        ]
+        # It must run first, and should need no other reading. Quantising hides large values.
+        known.sort(
+            key=lambda x: (stages.get(x[0], 0), len(config.readings_of(x[0])), x[2].is_quantised)
+        )
+        ranges: dict[str, InputRange] = {}
+        for signal, reading, own in known:
+            if reading not in ranges:
+                ranges[reading] = InputRange(signal, own.limits(), own.n_channels)
+        return ranges
+
+    def _add(self, node: Node, blocks: Sequence[np.ndarray]) -> dict[int, str]:
+        for preparer, block in zip(node.model.preparers if node.model else (), blocks, strict=True):
+            tensor, key = preparer.tensor, (node.name, preparer.reading)
+            if block.dtype.kind != "f" and block.itemsize > 2:  # ids and masks have no range
+                continue
+            gauge, measures = measured(block, tensor)
+            least, most = np.fmin.reduce(measures), np.fmax.reduce(measures)
+            own = self._found.setdefault(
+                key, _Extremes(least, most, gauge.n_channels, bool(tensor.scale))
+            )
+            if own is None or (own.n_channels, len(own.least)) != (gauge.n_channels, len(least)):
+                self._found[key] = None  # an open axis makes its measures differ from row to row
+            else:
+                own.least, own.most = np.fmin(own.least, least), np.fmax(own.most, most)
+                own.n_rows += len(block)
+        return {}

@@ -1,0 +1,158 @@
+"""The check on each reading: is a model's input, or a signal's output, like those in fitting?"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgefuse.fusion import reasons
+from edgefuse.fusion.shapes import is_real, need
+
+UNBOUNDED = 1e19
+INPUT_PROBLEMS = (reasons.FLAT, reasons.FAR, reasons.NOISY)
+_MOST_CHANNELS = 16
+_MOST_FEATURES = 64  # up to here each value of a vector has a range of its own
+_FEWEST_STEPS = 16  # from here an axis is a series, which has a level and a roughness
+_MOST_SAMPLED = 1024  # values that are looked at, of a larger input
+
+
+@dataclass(eq=False)
+class OutputRange:
+    """Where a signal's outputs lay in fitting. One more than `slack` outside it is far.
+
+    Of log-odds only the gap from the lowest column to the highest counts, since softmax is
+    shift-invariant; `high - low` is then the widest gap.
+    """
+
+    low: float
+    high: float
+    slack: float
+    is_log_odds: bool = False
+    first_is_zero: bool = False  # one log-odds value, widened to two columns
+
+    def box(self, width: int) -> np.ndarray:
+        """Return float32 (2, width): lows and highs between which no output is far."""
+        box = np.array([[self.low - self.slack], [self.high + self.slack]]).repeat(width, axis=1)
+        if self.first_is_zero:
+            box[:, 0], box[:, 1] = (0, 0), (-self._widest, self._widest)
+        return box.astype(np.float32)
+
+    def outside(self, x: np.ndarray) -> np.ndarray:
+        """Return the indexes of the rows of `x` (rows, width) that leave the `box`."""
+        box = self.box(x.shape[1])
+        low, high = box if self.first_is_zero else box[:, 0]
+        flat = x.ravel("K")
+        if not len(x) or (not self.first_is_zero and low <= flat.min() and flat.max() <= high):
+            return np.zeros(0, np.intp)
+        return np.unique(np.flatnonzero((x < low) | (x > high)) // x.shape[1])
+
+    def pull_in(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return outputs (..., width) with far ones at the edge, and bool (..., 1) for those."""
+        least, most = x.min(axis=-1, keepdims=True), x.max(axis=-1, keepdims=True)
+        if self.is_log_odds:
+            gap = most - least
+            far = gap > np.float32(self._widest)
+            edge = x * (np.float32(self.high - self.low) / np.maximum(gap, np.float32(1e-20)))
+        else:
+            low, high = np.float32(self.low - self.slack), np.float32(self.high + self.slack)
+            far = (least < low) | (most > high)
+            edge = x.clip(np.float32(self.low), np.float32(self.high))
+        return np.where(far, edge, x), far
+
+    def check(self, width: int) -> None:
+        """Raise a ValueError unless it suits outputs of this width."""
+        need(-UNBOUNDED <= self.low < self.high <= UNBOUNDED, "an output's range")
+        need(0 <= self.slack <= UNBOUNDED and width > 0, "an output's range")
+        need(not self.first_is_zero or (self.is_log_odds and width == 2), "an output's range")
+
+    @property
+    def _widest(self) -> float:
+        return self.high - self.low + 2 * self.slack
+
+
+class Gauge:
+    """Measures inputs of one shape: a short vector by its values, and a series or a picture by
+    each channel's level (mean square) and roughness (mean squared successive difference).
+
+    Attributes
+    ----------
+    n_values, n_channels : the measures are the values, then the levels, then the roughnesses
+    sample : the index that thins one input to what is measured
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        axes = sorted((a for a in range(len(shape)) if shape[a] > 1), key=lambda a: -shape[a])
+        size, is_series = math.prod(shape), max(shape, default=1) >= _FEWEST_STEPS
+        channel = axes[-1:] if len(axes) > 1 and shape[axes[-1]] <= _MOST_CHANNELS else []
+        self.n_values = size if size <= _MOST_FEATURES and (len(axes) < 2 or not is_series) else 0
+        self.n_channels = 0 if self.n_values and not is_series else 1
+        if self.n_channels and channel:
+            self.n_channels = shape[channel[0]]
+        along = [a for a in axes if a not in channel]
+        # An odd stride, so as not to fall in step with a tone or a sensor's own mosaic.
+        stride = math.ceil((size / _MOST_SAMPLED) ** (1 / max(len(along), 1))) | 1
+        self.sample: Any = (
+            ...,
+            *(slice(None, None, stride if a in along else 1) for a in range(len(shape))),
+        )
+        order = [a for a in range(len(shape)) if a not in channel] + channel
+        self._order = None if order == sorted(order) else (0, *(a + 1 for a in order))
+        n_steps = math.prod(len(range(0, shape[a], stride)) for a in along)
+        self._mean = np.full(n_steps, 1 / n_steps, np.float32)
+
+    def measure(self, x: np.ndarray) -> np.ndarray:
+        """Return float32 (rows, measures) for sampled inputs, float32 (rows, ...)."""
+        if not self.n_channels:
+            return x.reshape(len(x), -1)
+        series = x if self._order is None else x.transpose(self._order)
+        series = series.reshape(len(x), -1, self.n_channels)
+        steps = series[:, 1:] - series[:, :-1]
+        steps *= steps
+        parts = [self._mean @ (series * series), self._mean[1:] @ steps]
+        return np.concatenate([x.reshape(len(x), -1), *parts] if self.n_values else parts, axis=1)
+
+
+gauge_for = functools.lru_cache(64)(Gauge)
+
+
+@dataclass(eq=False)
+class InputRange:
+    """The limits on one reading, as one model is given it.
+
+    Attributes
+    ----------
+    signal : whose model that is
+    limits : float32 (2, measures), the least and the most of each of a `Gauge`'s measures
+    n_channels : that gauge's
+    """
+
+    signal: str
+    limits: np.ndarray
+    n_channels: int
+
+    def problems(self, measures: np.ndarray) -> dict[int, str]:
+        """Return {row: what is wrong with it}, for the odd ones among measures (rows, measures)."""
+        low, high = self._sides
+        if measures.shape[1] != len(low):  # an open axis, at a size that fitting never saw
+            return {}
+        under, over = measures < low, measures > high
+        if 1 not in under.tobytes() and 1 not in over.tobytes():  # much faster than `any`
+            return {}
+        split = len(low) - self.n_channels
+        kinds = (under[:, split:], (under | over)[:, :split], over[:, split:])
+        found = np.array([kind.any(axis=1) for kind in kinds])
+        rows = np.flatnonzero(found.any(axis=0)).tolist()
+        return {row: INPUT_PROBLEMS[found[:, row].argmax()] for row in rows}
+
+    def check(self) -> None:
+        """Raise a ValueError unless its parts fit together."""
+        need(is_real(self.limits, 2) and len(self.limits) == 2, "an input's range")
+        need(0 <= 2 * self.n_channels <= self.limits.shape[1], "an input's range")
+
+    @functools.cached_property
+    def _sides(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.limits[0], self.limits[1]

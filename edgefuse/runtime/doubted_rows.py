@@ -1,0 +1,168 @@
+"""Health on many rows: the check on each, and the watch as it would have gone one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from edgefuse.fusion import health, rule
+from edgefuse.fusion.maps import SignalMap
+from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.ranges import OutputRange
+from edgefuse.fusion.screen import LARGEST, any_fault
+from edgefuse.fusion.softmax import capped_softmax
+from edgefuse.fusion.watch import CALM, Verdict
+from edgefuse.runtime.lookout import AUDIT_PERIOD, Lookout, Lookouts
+from edgefuse.runtime.scope import Scope
+
+Spell = tuple[np.ndarray, Verdict]  # row indexes, and the verdict that was in force on them
+_FIRST_ROWS = 256  # that are compared at once after a change of verdict; then twice as many
+_MOST_VALUES = 200_000  # of evidence or discord at once, so that they stay in the CPU's cache
+
+
+def pulled_in(outputs: Outputs, ranges: Mapping[int, OutputRange]) -> Outputs:
+    """Return outputs with the far ones at the edge of their range, and marked in `odd`."""
+    values, odd = list(outputs.values), outputs.odd
+    for s, limits in ranges.items():
+        if (x := values[s]) is None or not len(rows := limits.outside(x)):
+            continue
+        rows = rows[(np.abs(x[rows]) < LARGEST).all(axis=1)]  # the screen refuses the others
+        pulled, is_far = limits.pull_in(x[rows])
+        if len(far := rows[is_far[:, 0]]):
+            values[s] = x = x.copy()
+            x[rows] = pulled
+            if odd is None or odd is outputs.odd:
+                odd = np.zeros((len(x), len(values)), np.int16) if odd is None else odd.copy()
+            odd[far, s] = np.maximum(odd[far, s], health.FAR_CODE)
+    return outputs if odd is outputs.odd else replace(outputs, values=values, odd=odd)
+
+
+class Replay:
+    """Takes rows to the watch in order.
+
+    Attributes
+    ----------
+    spells : where the watch held any doubt
+    """
+
+    def __init__(
+        self,
+        lookouts: Lookouts,
+        scope: Scope,
+        outputs_on: Callable[[np.ndarray | None], Outputs],
+        fetched: np.ndarray | None,
+    ) -> None:
+        """With early exit, `fetched` is bool (rows, signals), and `outputs_on` gives the outputs
+        once every signal has run on some further rows, or with None on all.
+        """
+        self._lookouts, self._panel, self._scope = lookouts, lookouts.panel, scope
+        self._outputs_on, self._fetched, self._is_whole = outputs_on, fetched, False
+        self._outputs = pulled_in(outputs_on(np.zeros(0, np.intp)), scope.ranges)
+        n_signals = len(scope.names)
+        self._most_rows = max(_MOST_VALUES // n_signals // max(n_signals, len(scope.classes)), 16)
+        self.spells: list[Spell] = []
+
+    def follow(self, streams: Mapping[str, np.ndarray]) -> None:
+        """Take each site's row indexes."""
+        if self._fetched is not None:
+            first = {site: -(self._lookouts.at(site).n_rows + 1) % AUDIT_PERIOD for site in streams}
+            audited = np.concatenate(
+                [streams[site][first[site] :: AUDIT_PERIOD] for site in streams]
+            )
+            self._outputs = pulled_in(self._outputs_on(audited), self._scope.ranges)
+            self._fetched = self._fetched.copy()
+            self._fetched[audited] = True
+        for site, rows in streams.items():
+            self._follow(self._lookouts.at(site), rows)
+
+    def _follow(self, lookout: Lookout, rows: np.ndarray) -> None:
+        size = _FIRST_ROWS
+        while len(rows):
+            some, verdict = rows[: min(size, self._most_rows)], lookout.verdict
+            if verdict is not CALM and self._fetched is not None and not self._is_whole:
+                self._outputs = pulled_in(self._outputs_on(None), self._scope.ranges)
+                self._is_whole = True
+            is_run = bool((np.diff(some) == 1).all())
+            outputs = self._outputs.take(slice(some[0], some[-1] + 1) if is_run else some)
+            evidence, quality = self._scope.general.alone(outputs)
+            present = quality.T > 0
+            if verdict is CALM and self._fetched is not None:
+                present &= self._fetched[some].T
+            odd = None if outputs.odd is None else outputs.odd.T * present
+            n_rows = lookout.follow(self._panel.opinions(evidence.swapaxes(1, 2), present, odd))
+            if verdict.doubts:
+                self.spells.append((some[:n_rows], verdict))
+            rows, size = rows[n_rows:], size * 2 if lookout.verdict is verdict else _FIRST_ROWS
+
+
+class DoubtedRows:
+    """Rows of which health doubts some.
+
+    Attributes
+    ----------
+    degrees : int8 (rows, signals), of doubt; 0 where a signal is missing anyway
+    """
+
+    def __init__(self, pulled: Outputs, spells: list[Spell], maps: Sequence[SignalMap]) -> None:
+        self._pulled, self._spells = pulled, spells
+        self.degrees = np.zeros((pulled.n_rows, len(maps)), np.int8, order="F")
+        for rows, verdict in spells:
+            self.degrees[rows[:, None], list(verdict.doubts)] = list(verdict.doubts.values())
+        if pulled.odd is not None:
+            own = np.where(pulled.odd > health.FAR_CODE, health.DROPPED, pulled.odd * health.FAR)
+            np.maximum(self.degrees, own.astype(np.int8), out=self.degrees)
+        for s in np.flatnonzero(self.degrees.any(axis=0)).tolist():
+            rows, x = np.flatnonzero(self.degrees[:, s]), pulled.values[s]
+            unusable = x is None or any_fault(maps[s].screen.output_faults(maps[s].inputs(x[rows])))
+            hidden = pulled.quality is not None and pulled.quality[rows, s] == 0
+            self.degrees[rows, s] *= ~np.logical_or(unusable, hidden)
+
+    def weighed(self, face: Outputs, weights: np.ndarray = health.WEIGHTS) -> Outputs:
+        """Return the outputs that count. `face` has them as they came, and any history."""
+        pairs = zip(self._pulled.values, face.values, self.degrees.max(axis=0), strict=True)
+        values = [pulled if is_doubted else own for pulled, own, is_doubted in pairs]
+        quality = weights[self.degrees] * (1 if face.quality is None else face.quality)
+        return Outputs(values, face.n_rows, quality)
+
+    def explain(self, signal: int, why: np.ndarray, input_problems: Mapping[int, str]) -> None:
+        """Put in `why`, object (rows,), what is wrong wherever the signal is dropped."""
+        is_dropped = self.degrees[:, signal] >= health.DROPPED
+        for rows, verdict in self._spells:
+            if signal in verdict.problems:
+                why[rows[is_dropped[rows]]] = verdict.problems[signal]
+        for code, problem in input_problems.items() if self._pulled.odd is not None else ():
+            why[is_dropped & (self._pulled.odd[:, signal] == code)] = problem  # type: ignore[index]
+
+    def refused(
+        self,
+        scope: Scope,
+        face: Outputs,
+        skipped: np.ndarray | None,
+        rows: np.ndarray,
+        labels: np.ndarray,
+    ) -> np.ndarray:
+        """Of the row indexes `rows`, on which the rule would act on `labels`, return bool (rows,)
+        for those on which it may not.
+        """
+        refused = any_in_row(self.degrees[rows])
+        rows, labels, policy = rows[refused], labels[refused], scope.policy
+
+        def acts(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+            scores, used = scope.fuser.scores(outputs := outputs.take(rows))
+            available = None if skipped is None else used | skipped[rows]
+            probabilities = capped_softmax(scores, scope.fuser.cap)
+            found, _, codes = policy.judge(probabilities, scores, outputs.trust(used), available)
+            return (found == labels) & (codes == rule.ACT), scores
+
+        if len(rows):
+            degrees = self.degrees[rows]
+            is_used = any_in_row((degrees == health.FAR) | (degrees == health.SUSPECT))
+            (as_given, face_scores), (by_rest, scores) = map(
+                acts, (face, self.weighed(face, health.IF_TRUSTED))
+            )
+            objects = is_used | any_in_row(degrees == health.OBJECTING)
+            objects |= scope.protection.objects(labels, scores, face_scores)
+            refused[refused] = (is_used & ~by_rest) | (objects & ~as_given)
+        return refused

@@ -1,0 +1,166 @@
+"""Gathers the rows decided at each site, and hands them to its watch in blocks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from edgefuse.artifact import Artifact
+from edgefuse.fusion.agreement import STEP, Opinions, Panel
+from edgefuse.fusion.program import Program, Run
+from edgefuse.fusion.watch import CALM, Watch
+
+# Early exit would let a frozen first stage hide the others, so they are run for the watch alone on
+# one row in this many. It is prime, so as not to fall in step with a periodic stream.
+AUDIT_PERIOD = 17
+_MOST_SITES = 1024  # beyond this, the first to have been seen starts afresh
+
+Noted = tuple[Program, np.ndarray]  # one row's signals, and their inputs, joined
+
+
+class Lookouts:
+    """One artifact's lookouts.
+
+    Attributes
+    ----------
+    by_site : those that there are so far
+    """
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self.by_site: dict[str, Lookout] = {}
+        self._places = lru_cache(256)(self._places_of)
+
+    def at(self, site: str) -> Lookout:
+        if (found := self.by_site.get(site)) is None:
+            for oldest in list(self.by_site)[: max(len(self.by_site) + 1 - _MOST_SITES, 0)]:
+                self.by_site.pop(oldest, None)
+            found = self.by_site.setdefault(site, Lookout(self))
+        return found
+
+    def alarms(self) -> dict[str, str]:
+        """Return {signal: what is wrong}, over all sites."""
+        found: dict[str, str] = {}
+        for site, lookout in list(self.by_site.items()):
+            for name, problem in lookout.verdict.alarms.items():
+                earlier = found[name] + ". " if name in found else ""
+                found[name] = earlier + problem + (f" (at {site})" if site else "")
+        return found
+
+    @cached_property
+    def panel(self) -> Panel:
+        # Corrections act on the fused log-odds, so the signals compare alike at every site.
+        artifact = self._artifact
+        assert artifact.health is not None
+        return Panel(artifact.config, artifact.fuser, artifact.health)
+
+    def opinions(self, rows: list[Noted], odd: Mapping[int, Mapping[int, int]]) -> Opinions:
+        """Return what the signals said on single rows. `odd` is {row: {signal: its code}}."""
+        program, alone, order = self._whole
+        table = np.zeros((program.columns[-1].stop, len(rows)), np.float32)
+        present = np.zeros((len(order), len(rows)), bool)
+        programs, inputs = zip(*rows, strict=True)
+        for own in (kinds := set(programs)):
+            columns, signals = self._places(own.signals)
+            if len(kinds) == 1:
+                table[columns], present[signals] = np.array(inputs).T, True
+            else:
+                where = [i for i, other in enumerate(programs) if other is own]
+                table[columns[:, None], where] = np.array([inputs[i] for i in where]).T
+                present[signals[:, None], where] = True
+        codes = np.zeros(present.shape, np.int16) if odd else None
+        for row, by_signal in odd.items():
+            if codes is not None and row < len(rows):
+                codes[list(by_signal), row] = list(by_signal.values())
+        evidence = alone([table[own].T for own in program.columns]).transpose(1, 2, 0)
+        return self.panel.opinions(evidence[order], present, codes)
+
+    @cached_property
+    def _whole(self) -> tuple[Program, Run, np.ndarray]:
+        fuser = self._artifact.fuser
+        program = fuser.program(tuple(range(len(fuser.maps))))
+        alone = program.alone(np.ones(len(fuser.maps), np.float32))
+        return program, alone, np.argsort(program.signals)
+
+    def _places_of(self, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Return where some signals' joined inputs stand among those of all, and the signals."""
+        program = self._whole[0]
+        own = dict(zip(program.signals, program.columns, strict=True))
+        columns = [np.arange(own[s].start, own[s].stop) for s in signals]
+        return np.concatenate([np.zeros(0, np.intp), *columns]), np.array(signals, np.intp)
+
+
+class Lookout:
+    """One site's watch, and the rows that it has not yet had. Any thread may call it.
+
+    Attributes
+    ----------
+    verdict : the one in force for the next row
+    """
+
+    def __init__(self, lookouts: Lookouts) -> None:
+        self.verdict, self._lookouts, self._lock = CALM, lookouts, threading.Lock()
+        self._rows: list[Noted] = []
+        self._odd: dict[int, Mapping[int, int]] = {}
+        self._waiting: Opinions | None = None  # less than a step
+        self._n_taken, self._due = 0, STEP
+
+    @property
+    def n_rows(self) -> int:
+        """How many it has had."""
+        return self._n_taken + len(self._rows)
+
+    @property
+    def wants_all(self) -> bool:
+        """Whether the next row should have every signal, whatever early exit finds."""
+        return self.verdict is not CALM or (self.n_rows + 1) % AUDIT_PERIOD == 0
+
+    def note(self, row: Noted) -> None:
+        """Add one row."""
+        self._rows.append(row)
+        if len(self._rows) >= self._due:
+            with self._lock:
+                self._flush()
+
+    def note_odd(self, row: Noted, codes: Mapping[int, int]) -> None:
+        """Add one on which some readings failed their own check: {signal: its code}."""
+        with self._lock:
+            self._odd[len(self._rows)] = codes
+            self._due = min(self._due, len(self._rows) + STEP - self.n_rows % STEP)
+        self.note(row)
+
+    def follow(self, opinions: Opinions) -> int:
+        """Add rows, as far as the first change of verdict. Return how many."""
+        with self._lock:
+            self._flush()
+            return self._follow(opinions)
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self._lookouts.panel)
+
+    def _flush(self) -> None:
+        if rows := self._rows[:]:
+            opinions, self._odd = self._lookouts.opinions(rows, self._odd), {}
+            del self._rows[: len(rows)]
+            while (n_rows := self._follow(opinions)) < opinions.n_rows:
+                opinions = opinions.take(slice(n_rows, None))
+
+    def _follow(self, opinions: Opinions) -> int:
+        n_waiting = self._n_taken % STEP
+        joined = opinions if self._waiting is None else self._waiting.then(opinions)
+        n_whole = joined.n_rows // STEP * STEP
+        n_followed = n_whole and self._watch.follow(joined.take(slice(n_whole)))
+        self._waiting, is_odd = None, False
+        if self._watch.verdict is self.verdict and n_whole < joined.n_rows:
+            self._waiting, n_followed = (
+                joined.take(np.arange(n_whole, joined.n_rows)),
+                joined.n_rows,
+            )
+            is_odd = self._waiting.odd is not None and bool(self._waiting.odd.any())
+        self.verdict, self._n_taken = self._watch.verdict, self._n_taken + n_followed - n_waiting
+        self._due = (1 if is_odd else self._watch.steps_to_look) * STEP - self._n_taken % STEP
+        return n_followed - n_waiting
