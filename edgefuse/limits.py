@@ -5,5 +5,6 @@ MAX_SIGNALS = 64
 MAX_NESTING = 32
 MAX_CONFIG_BYTES = 8 << 20
 MAX_LINE_BYTES = 32 << 20  # a line of CSV or JSON Lines, or an MQTT message
+MAX_LINE_VALUES, MAX_LINE_LISTS = 4_000_000, 1_000_000  # in one; a parsed list takes 100 bytes
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_ARTIFACT_BYTES = 1 << 30  # after unpacking, embedded models included

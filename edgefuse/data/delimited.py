@@ -14,7 +14,7 @@ import numpy as np
 from edgefuse.data.cells import shows_decimal_comma
 from edgefuse.data.dataset import CellError, Column, Conventions, Table, listed, shown
 from edgefuse.data.fields import Fields, order_parts
-from edgefuse.data.lines import Chunk, decode, is_json
+from edgefuse.data.lines import Chunk, check_size, decode, is_json
 from edgefuse.errors import DataError
 
 HEADER_LINES = 100  # how far down a header may be
@@ -167,6 +167,7 @@ class Delimited:
     def _mend(self, line: str, following: Iterator[str]) -> str:
         """Rewrite a row with loose quoting, or with separators to spare at its end."""
         separator, names, skip = self.header.separator, self.header.names, bool(self.has_row_names)
+        check_size(line)
         texts = chain([line.strip(" ")], following)
         row = next(csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True))[
             skip:

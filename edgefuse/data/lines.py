@@ -16,7 +16,7 @@ import numpy as np
 from edgefuse.data.dataset import CellError, Column, Conventions, Table, shown
 from edgefuse.data.fields import Fields
 from edgefuse.errors import DataError
-from edgefuse.limits import MAX_LINE_BYTES, MAX_NESTING
+from edgefuse.limits import MAX_LINE_BYTES, MAX_LINE_LISTS, MAX_LINE_VALUES, MAX_NESTING
 
 CHUNK_BYTES = 1 << 18  # larger chunks keep parsed rows alive long enough to slow the collector
 
@@ -98,6 +98,9 @@ def is_json(line: bytes) -> bool:
 def parse_json(line: bytes | str) -> Any:
     """Return the one JSON value that a line holds."""
     text = decode(line).strip("\ufeff\x1e \t\r\n")
+    if len(text) > MAX_LINE_LISTS:
+        _check_nesting(text[:MAX_LINE_LISTS])
+        check_size(text)
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(text)
     try:
@@ -110,6 +113,16 @@ def parse_json(line: bytes | str) -> Any:
     except ValueError:
         problem = "a number is too long"
     raise CellError(f"cannot read {shown(text)} as JSON ({problem}). {_ADVICE}")
+
+
+def check_size(text: str) -> None:
+    """Refuse text that would take many times its length in memory once it is parsed."""
+    n_lists = sum(map(text.count, "[{:")) + text.count('"') // 2
+    if n_lists > MAX_LINE_LISTS or max(map(text.count, ",;|\t ")) > MAX_LINE_VALUES:
+        raise CellError(
+            f"it holds more than the limit of {MAX_LINE_VALUES:,} values, or of {MAX_LINE_LISTS:,} "
+            "lists and names. Put a large reading in a .npy file and give its name."
+        )
 
 
 def parse_object(line: bytes | str) -> dict[str, Any]:
