@@ -46,6 +46,7 @@ NEW_IN_2 = {
 # Fields that version 2 adds to older records, each with the value that a version 1 file is given.
 ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
+    "Config.multi_label": False,
     "Artifact.health": None,
 }
 

@@ -128,6 +128,7 @@ class Config:
     fusion: FusionSpec = field(default_factory=FusionSpec)
     decision: DecisionSpec = field(default_factory=DecisionSpec)
     removed: tuple[str, ...] = ()  # set by `enroll`: classes that it has dropped
+    multi_label: bool = False  # each class is its own yes or no
 
     def readings_of(self, name: str) -> tuple[str, ...]:
         """Return the readings that a signal takes; none for `history`."""

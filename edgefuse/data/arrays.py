@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from edgefuse.data.dataset import CellError, Column, Conventions, Table, shown
+from edgefuse.data.fields import Fields, Names
 from edgefuse.errors import DataError
 
 if TYPE_CHECKING:
@@ -53,11 +54,11 @@ def read_npz(path: Path, wanted: Wanted) -> tuple[list[str], dict[str, np.ndarra
     return list(members), arrays
 
 
-def table_of_mapping(source: Any, wanted: Wanted) -> Table:
+def table_of_mapping(source: Any, fields: Fields) -> Table:
     """Take the wanted columns of a mapping or a data frame, without copying plain arrays."""
     keys = list(source.keys())
     names = list(map(str, keys))
-    used = [(name, key) for name, key in zip(names, keys, strict=True) if wanted(name)]
+    used = [(name, key) for name, key in zip(names, keys, strict=True) if fields.find(name)]
     if len(dict(used)) < len(used):
         twice = next(name for name, _ in used if names.count(name) > 1)
         raise DataError(f"{GIVEN} has two columns called {shown(twice)}. Remove or rename one.")
@@ -65,6 +66,11 @@ def table_of_mapping(source: Any, wanted: Wanted) -> Table:
         columns = {name: source[key] for name, key in used}
     except ValueError as error:  # what np.load returns reads its arrays only now
         raise DataError(f"{GIVEN} cannot be read: {error}") from None
+    for name, frame in list(columns.items()):  # one with a column per class is read by its names
+        parts = [part for part in getattr(frame, "columns", ()) if isinstance(part, str)]
+        if parts and (found := fields.find(name)) and any(map(Names(found[0].classes).find, parts)):
+            del columns[name]
+            columns |= {f"{name}.{part}": frame[part] for part in frame.columns}
     return _table(GIVEN, names, columns, Path.cwd())
 
 

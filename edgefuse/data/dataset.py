@@ -22,12 +22,13 @@ class Dataset:
     source: str  # a file name, or "the given data"
     n_rows: int
     columns: dict[str, np.ndarray]  # readings, checks and qualities, as the config spells them
-    labels: np.ndarray | None = None  # int64 index into the config's classes; -1 for none
+    # int64 index into the config's classes, -1 for none; multi-label, float32 (rows, classes)
+    labels: np.ndarray | None = None
     group: np.ndarray | None = None  # text, "" where empty; so are site and task
     site: np.ndarray | None = None
     task: np.ndarray | None = None
     time: np.ndarray | None = None  # float64 seconds, NaN where empty
-    positions: np.ndarray | None = None  # each row's place in the source, counted from 1
+    positions: np.ndarray | None = None  # each row's place in the source, from 1, or its file
     unit: str = "row"  # what `positions` counts
 
     def take(self, rows: Any) -> Dataset:
@@ -98,6 +99,7 @@ class Table:
     n_rows: int
     conventions: Conventions
     lines: np.ndarray | None = None  # each row's line, in a text file
+    files: list[str] | None = None  # each row's file, in a folder
 
     @contextmanager
     def blame(self, column: str) -> Iterator[None]:
@@ -108,6 +110,8 @@ class Table:
             place = self.source
             if self.lines is not None and (error.row is not None or self.n_rows == 1):
                 place += f", line {self.lines[error.row or 0]}"
+            elif self.files is not None and error.row is not None:
+                place += f", file {self.files[error.row]}"
             elif error.row is not None:
                 place += f", row {error.row + 1}"
             raise DataError(f"{place}, column {shown(column)}: {error}") from None

@@ -26,16 +26,21 @@ class Field:
     role: Role
     classes: tuple[str, ...] = ()  # its column order, if it holds a number per class
     gap: str | None = None  # the signal's `missing_value`
+    is_pair: bool = False  # of two classes that exclude each other, so one number may do
 
     @property
     def is_numeric(self) -> bool:
         return self.role in ("input", "output")
 
+    @property
+    def takes_files(self) -> bool:
+        """Whether a picture or a sound may stand for its numbers."""
+        return self.role == "input"
+
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """How many numbers a row may hold; empty if only a model or a gallery knows."""
-        n_classes = len(self.classes)
-        return () if not n_classes else (2, 1) if n_classes == 2 else (n_classes,)
+        return (2, 1) if self.is_pair else (len(self.classes),) if self.classes else ()
 
 
 def normalise(name: str) -> str:
@@ -76,13 +81,22 @@ class Fields:
             role: Role = "category" if signal.traits.is_category else "output"
             per_class = signal.traits.per_class and not signal.model
             classes = tuple(config.classes_of(name)) if per_class else ()
+            is_pair = len(classes) == 2 and not config.multi_label
             fields += [
-                Field(reading, "input" if signal.model else role, classes, signal.missing_value)
+                Field(
+                    reading,
+                    "input" if signal.model else role,
+                    classes,
+                    signal.missing_value,
+                    is_pair,
+                )
                 for reading in config.readings_of(name)
             ]
         fields += [Field(name, "check") for name in config.checks]
         fields += [Field(name, "quality") for name in config.quality_keys]
         fields += [Field(name, "row") for name in ROW_COLUMNS]
+        if config.multi_label:
+            fields.append(Field("label", "row", config.classes))
         return cls(fields, config.readings)
 
     def find(self, column: str) -> tuple[Field, str | None] | None:
@@ -92,7 +106,7 @@ class Fields:
         pieces = column.split(".", self._most_dots + 1)
         for cut in range(len(pieces) - 1, 0, -1):
             name = self._names.find(".".join(pieces[:cut]))
-            if name and self.by_name[name].is_numeric:
+            if name and (self.by_name[name].is_numeric or self.by_name[name].classes):
                 return self.by_name[name], ".".join(pieces[cut:])
         return None
 
@@ -150,7 +164,7 @@ def order_parts(field: Field, parts: Sequence[str]) -> list[int]:
     place = {classes.find(part): index for index, part in enumerate(parts)}
     if len(place) == len(parts) == len(field.classes) and None not in place:
         return [place[name] for name in field.classes]
-    if len(parts) == 1 and len(field.classes) == 2 and field.classes[1] in place:
+    if len(parts) == 1 and field.is_pair and field.classes[1] in place:
         return [0]
     counted = {part.strip(): index for index, part in enumerate(parts)}
     numbers = [str(number) for number in range(len(parts))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -14,6 +15,7 @@ from edgefuse.data.arrays import table_of_mapping, table_of_npz
 from edgefuse.data.dataset import Conventions, Dataset, Table, listed, shown
 from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, refuse_headless
 from edgefuse.data.fields import Field, Fields
+from edgefuse.data.folders import table_of_folder
 from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
 from edgefuse.data.tidy import join, tidy, to_dataset
 from edgefuse.data.times import looks_like_days
@@ -21,7 +23,7 @@ from edgefuse.errors import DataError
 
 
 def read_data(source: Any, config: Config, *, labelled: bool = False) -> Dataset:
-    """Read an `.npz`, CSV or JSON Lines file, a mapping of arrays or lists, or a data frame.
+    """Read an `.npz`, CSV or JSON Lines file, a folder, a mapping of columns, or a data frame.
 
     With `labelled`, a label column is required. Without it, labels that cannot be read are left
     out and are no error.
@@ -67,10 +69,18 @@ def read_records(
     for name in fields.by_name:
         with table.blame(name):
             column = table.columns.get(name, [None] * table.n_rows)
-            columns.append(cells.each(column, cells.name))
+            columns.append(cells.each(column, _as_text))
     numbers = range(1, table.n_rows + 1) if table.lines is None else table.lines.tolist()
     records = (dict(zip(fields.by_name, row, strict=True)) for row in zip(*columns, strict=True))
     return list(zip(numbers, records, strict=True))
+
+
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, default=str)
+    # A list of labels may be longer than any one name.
+    is_long = isinstance(cell, str) and len(cell) > cells.MAX_NAME_CHARS
+    return cell.strip() if is_long else cells.name(cell)
 
 
 def read_table(source: Any, fields: Fields) -> Table:
@@ -83,15 +93,15 @@ def read_table(source: Any, fields: Fields) -> Table:
 def raw_tables(source: Any, fields: Fields) -> Iterator[Table]:
     """Yield a source's rows as one or more tables."""
     if hasattr(source, "keys"):
-        yield table_of_mapping(source, fields.find)
+        yield table_of_mapping(source, fields)
     elif hasattr(source, "read"):
         yield from _text_tables(source, "the input", fields, None)
     elif isinstance(source, str | os.PathLike):
         yield from _file_tables(Path(source), fields)
     else:
         raise DataError(
-            "data must be the path of an .npz, CSV or JSON Lines file, a mapping from names to "
-            f"arrays, or a data frame, not {shown(source)}."
+            "data must be the path of an .npz, CSV or JSON Lines file or of a folder, a mapping "
+            f"from names to arrays, or a data frame, not {shown(source)}."
         )
 
 
@@ -109,6 +119,9 @@ def _datasets(source: Any, config: Config) -> Iterator[Dataset]:
 
 def _file_tables(path: Path, fields: Fields) -> Iterator[Table]:
     try:
+        if path.is_dir():
+            yield table_of_folder(path, fields)
+            return
         with path.open("rb") as file:
             start = file.peek(6)
             if path.suffix.lower() == ".npz" or start.startswith(b"PK\3\4"):

@@ -24,11 +24,14 @@ _LABEL = Field("label", "row")
 def read_gallery(source: Any, config: Config, signal: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the examples, one a row, and each one's index into `config.classes`.
 
-    The source holds the examples beside `label`, or one array for each class. Examples are
-    embeddings or the model's raw inputs; they are objects if they are files or differ in shape.
+    The source holds the examples beside `label`, or an array or a subfolder for each class.
+    Examples are embeddings or the model's raw inputs: objects, if files or unlike in shape.
     """
     example = Field("example", "input" if config.signals[signal].model else "output")
     names = (signal, *config.readings_of(signal), "embedding", "embeddings")
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        example = replace(example, name=signal)
+        return _examples(list(raw_tables(source, Fields([example, _LABEL], []))), example, config)
     head = next(raw_tables(source, Fields([_LABEL], ["label"])))
     if head.lines is None and not head.columns:
         is_file = isinstance(source, str | os.PathLike)

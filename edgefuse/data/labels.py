@@ -21,7 +21,8 @@ def read_labels(
     if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1] > 1:
         raise CellError(
             f"expected one label a row, but the array has shape {column.shape}. "
-            "For one-hot labels, pass label.argmax(axis=1)."
+            "For one-hot labels, pass label.argmax(axis=1); if several classes may be true at "
+            "once, set `multi_label: true`."
         )
     given, first_rows, codes = cells.factorise(column)
     index = {name: i for i, name in enumerate(classes)}

@@ -26,12 +26,14 @@ class MessageReader:
             field, part = self.fields.find(key) or (None, None)
             if field is None:
                 self.fields.check_key(key)
+            elif field.name == "label":
+                continue
             elif field.name in given and (part is None or field.name not in vectors):
                 raise CellError(f"{shown(field.name)} is given twice. Remove one.")
             elif part is not None:
                 given[field.name] = vectors.setdefault(field.name, {})
                 given[field.name][part] = value
-            elif field.name != "label":
+            else:
                 given[field.name] = value
         readings = {}
         for name, value in given.items():

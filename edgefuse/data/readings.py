@@ -15,7 +15,7 @@ from edgefuse.data import cells
 from edgefuse.data.arrays import read_npy
 from edgefuse.data.dataset import CellError, Column, Conventions, shown
 from edgefuse.data.fields import Field, order_parts
-from edgefuse.data.lines import parse_json
+from edgefuse.data.lines import check_size, parse_json
 from edgefuse.data.times import read_time
 from edgefuse.limits import MAX_NESTING
 
@@ -85,18 +85,21 @@ def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
     if cells.is_empty(cell) or _is_gap(field, cell):
         return None
     if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list, as a data frame saves it
+        check_size(cell)
         cell = parse_json(cell) if "," in cell else cell.strip().strip("[]").split()
     if isinstance(cell, str) and (value := cells.parse_number(cell, conventions)) is not None:
         cell = value
     elif isinstance(cell, str | os.PathLike):
         path = _find_file(field, str(cell).strip(), conventions.folder)
-        if field.role == "input":
+        if field.takes_files:
             return path
         cell = read_npy(path)
     elif isinstance(cell, dict) and cell:
         values = list(cell.values())
         cell = [values[index] for index in order_parts(field, list(map(str, cell)))]
     is_array = isinstance(cell, list | tuple | dict) or hasattr(cell, "__array__")
+    if field.takes_files and not is_array and not isinstance(cell, int | float):
+        return cell  # such as encoded bytes or a PIL image, which only `media` can judge
     x = _as_numbers(field, cell, conventions) if is_array else cells.number(cell, conventions)
     if np.all(x != x):
         return None
@@ -151,7 +154,7 @@ def _as_numbers(field: Field, cell: Any, conventions: Conventions) -> np.ndarray
 
 def _find_file(field: Field, name: str, folder: Path | None) -> Path:
     is_npy = name.lower().endswith(".npy")
-    if folder is None or not (is_npy or field.role == "input"):
+    if folder is None or not (is_npy or field.takes_files):
         forms = "a number or a list of numbers" + ("" if folder is None else ", nor a .npy file")
         raise CellError(f"{shown(name)} is not {forms}. Leave it empty if there is no reading.")
     path = folder / name
@@ -176,11 +179,11 @@ def _stack(field: Field, values: list[Any]) -> np.ndarray:
     rows = [row for row, value in enumerate(values) if value is not None]
     if not rows and field.classes:
         return np.full((len(values), len(field.classes)), np.nan)
-    given: list[Any] = [
-        v if isinstance(v, Path) else np.asarray(v) for v in values if v is not None
-    ]
+    given: list[Any] = [values[row] for row in rows]
+    given = [np.asarray(v) if isinstance(v, list | float) else v for v in given]
     forms = [
-        (v.shape, v.dtype.kind == "f", v.itemsize) if hasattr(v, "shape") else () for v in given
+        (v.shape, v.dtype.kind == "f", v.itemsize) if isinstance(v, np.ndarray) else ()
+        for v in given
     ]
     if field.role == "output" and rows:
         given = [np.squeeze(value) for value in given]

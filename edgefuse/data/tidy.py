@@ -11,6 +11,7 @@ from edgefuse.config.spec import Config
 from edgefuse.data import cells
 from edgefuse.data.dataset import CellError, Column, Dataset, Table, listed
 from edgefuse.data.fields import Field, Fields, order_parts
+from edgefuse.data.label_sets import LabelSets
 from edgefuse.data.labels import read_labels
 from edgefuse.data.readings import read_column, read_part
 from edgefuse.data.times import read_times
@@ -36,7 +37,10 @@ def _gather(table: Table, field: Field, matches: list[tuple[str, str | None]]) -
         parts = []
         for name, _ in (matches[index] for index in order):
             with table.blame(name):
-                parts.append(read_part(field, table.columns[name], table.conventions))
+                if field.is_numeric:
+                    parts.append(read_part(field, table.columns[name], table.conventions))
+                else:
+                    parts.append(cells.distinct(table.columns[name], cells.truth, np.float32))
         return np.stack(parts, axis=1)
     if len(matches) == 1:
         return table.columns[wholes[0]]
@@ -75,8 +79,10 @@ def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> 
         for name, column in table.columns.items()
         if fields.by_name[name].role != "row"
     }
-    unit = "row" if table.lines is None else "line"
-    data = Dataset(table.source, table.n_rows, columns, positions=table.lines, unit=unit)
+    unit, positions = "row" if table.lines is None else "line", table.lines
+    if table.files is not None:
+        unit, positions = "file", np.array(table.files)
+    data = Dataset(table.source, table.n_rows, columns, positions=positions, unit=unit)
     for name in ("group", "site", "task"):
         if name in table.columns:
             with table.blame(name):
@@ -90,13 +96,20 @@ def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> 
         try:
             with table.blame("label"):
                 given, by_index = table.columns["label"], not config.removed
-                data.labels = read_labels(given, config.classes, unit == "line", by_index)
+                if config.multi_label:
+                    data.labels = LabelSets(config.classes).read_column(given)
+                else:
+                    data.labels = read_labels(given, config.classes, unit != "row", by_index)
         except DataError:
             if labelled:  # otherwise a label that the config does not know must not stop a run
                 raise
     elif labelled:
         raise DataError(
             f"{table.source} has no column called 'label'. Found: {listed(table.names)}. "
-            "Put each row's true class in a column of that name."
+            + (
+                "Name each row's true classes in it, or give a 0/1 column `label.CLASS` for each."
+                if config.multi_label
+                else "Put each row's true class in a column of that name."
+            )
         )
     return data
