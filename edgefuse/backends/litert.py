@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import pickle
+import sys
 import threading
 import warnings
 from collections import Counter
@@ -16,6 +18,7 @@ import numpy as np
 
 from edgefuse.artifact.model_formats import tflite_operators
 from edgefuse.artifact.source import LIBRARIES, ModelSource
+from edgefuse.backends.child import python_command
 from edgefuse.backends.engine import LoadOptions, Tensor, brief
 from edgefuse.backends.places import TARGETS
 from edgefuse.backends.quiet import held_back
@@ -25,6 +28,9 @@ from edgefuse.errors import ModelError
 CPU = "TFLite CPU"
 _LOG_LINE = rb"^(INFO|VERBOSE|WARNING|ERROR): .*(TensorFlow Lite|[Dd]elegate|XNNPACK|Node number)"
 _VAR_HANDLE = 142
+_TRIAL_S = 60
+# Delegates that a child has run. It is not run again: the device takes one process at a time.
+_survived: set[str] = set()
 _COMPILED_FOR = {"edgetpu-custom-op": "edgetpu", "ethos-u": "ethosu"}
 
 
@@ -91,7 +97,12 @@ class LiteEngine:
         self.is_quantised = file.is_quantised
         self._threads = threads
         self._lock = threading.Lock()
-        self._delegates = [] if place.use in ("cpu", "xnnpack") else [_delegate(place, options)]
+        self._delegates = []
+        if place.use not in ("cpu", "xnnpack"):
+            path = str(options.libraries.get(place.use) or TARGETS[place.use].library)
+            if place.use == "edgetpu":
+                _try_in_child(path, place.options, file.data)
+            self._delegates = [_delegate(path, place.options)]
         self.provider = TARGETS[place.use].provider if self._delegates else CPU
         if place.use == "xnnpack":
             self.provider = "XNNPACK"
@@ -218,17 +229,53 @@ def _tensors(details: list[dict[str, Any]], signature: dict[str, int]) -> dict[i
     return tensors
 
 
-def _delegate(place: Place, options: LoadOptions) -> Any:
-    path = str(options.libraries.get(place.use) or TARGETS[place.use].library)
+def _delegate(path: str, options: dict[str, str]) -> Any:
     if not path:
         raise ModelError("no library was given")
     try:
         # Checked first, because `load_delegate` prints a traceback when either step fails.
         ctypes.CDLL(path).tflite_plugin_create_delegate  # noqa: B018
-        return library().load_delegate(path, place.options)
+        return library().load_delegate(path, options)
     except OSError as error:
         raise ModelError(f"not installed ({brief(error)})") from error
     except AttributeError as error:
         raise ModelError(f"{path} is not a TFLite delegate") from error
     except ValueError as error:
         raise ModelError(f"the delegate found no device ({brief(error)})") from error
+
+
+def _try_in_child(path: str, options: dict[str, str], model: bytes) -> None:
+    """A libedgetpu built for another runtime crashes the process, so a child runs it first."""
+    import subprocess
+
+    if path in _survived:
+        return
+    try:
+        trial = subprocess.run(
+            python_command(__name__),
+            input=pickle.dumps((path, options, model)),
+            capture_output=True,
+            timeout=_TRIAL_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"{path} gave no answer in {_TRIAL_S} s") from None
+    if trial.returncode == 0:
+        _survived.add(path)
+    elif trial.returncode == 1:
+        raise ModelError(brief(trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
+    else:
+        raise ModelError(
+            f"{path} crashed a trial process (status {trial.returncode}). {TARGETS['edgetpu'].fix}"
+        )
+
+
+if __name__ == "__main__":
+    *delegate, content = pickle.load(sys.stdin.buffer)
+    try:
+        tried = library().Interpreter(
+            model_content=content, experimental_delegates=[_delegate(*delegate)]
+        )
+        tried.allocate_tensors()
+        tried.invoke()
+    except (ModelError, ValueError, RuntimeError) as failure:
+        sys.exit(brief(failure))

@@ -111,11 +111,10 @@ class CompiledEngine:
         return answer
 
     def _logged(self) -> str:
-        return (
-            os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
-            if hasattr(os, "pread")
-            else ""
-        )
+        self._log.seek(0)
+        text = self._log.read(1 << 20).decode(errors="replace")
+        self._log.seek(0, os.SEEK_END)  # the child writes through the same position
+        return text
 
 
 def _fixed(tensor: Tensor) -> tuple[int, ...]:

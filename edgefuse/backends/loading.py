@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Callable
 
 from edgefuse.artifact.reference import Reference
@@ -13,6 +14,9 @@ from edgefuse.backends.places import TARGETS, candidates, check_place, device_of
 from edgefuse.config.checks import MAX_THREADS
 from edgefuse.config.spec import Place, SignalSpec
 from edgefuse.errors import ConfigError, ModelError
+
+_LEAST_SHARE = 1 / 3  # of a model's nodes; with fewer, the CPU does the work
+_logger = logging.getLogger("edgefuse")
 
 
 def open_model(
@@ -25,8 +29,8 @@ def open_model(
 ) -> Model:
     """Try `spec.place` in order. `find` turns `spec.model` or a place's model into its source.
 
-    A place works if the model loads and runs there, the device takes at least one node, and the
-    outputs agree with `reference`.
+    A place works if the model loads and runs there, the device takes a fair share of its nodes,
+    and the outputs agree with `reference`. Each place that is passed over is logged.
     """
     options = options or LoadOptions()
     if spec.model is None or not spec.place:
@@ -49,6 +53,8 @@ def open_model(
             else:
                 model.placement.place, model.placement.rejected = label, rejected
                 model.placement.device = device_of(exact)
+                for passed, reason in rejected.items():
+                    _logger.warning("%r runs on %s, not on %s: %s", name, label, passed, reason)
                 return model
         rejected[f"{label} #{number}" if label in rejected else label] = "; ".join(
             dict.fromkeys(reasons)
@@ -76,14 +82,27 @@ def open_in(
     engine = start_engine(source, place, spec.threads, options)
     try:
         model = Model(name, spec, engine, place.use)
-        if place.use != "cpu" and not model.placement.nodes.get(engine.provider):
-            raise ModelError(f"{engine.provider} took none of the model's nodes")
+        if place.use != "cpu":
+            _check_share(model.placement.nodes, engine.provider, place)
         if reference is not None:
             model.check(reference)
     except BaseException:
         engine.close()
         raise
     return model
+
+
+def _check_share(nodes: dict[str, int], provider: str, place: Place) -> None:
+    taken, total = nodes.get(provider, 0), sum(nodes.values())
+    if not taken:
+        raise ModelError(f"{provider} took none of the model's nodes")
+    # In a compiled file one node stands for all that the device runs.
+    left = sum(count for name, count in nodes.items() if "CPU" in name)
+    if total - left < _LEAST_SHARE * total and not TARGETS[place.use].needs_build:
+        raise ModelError(
+            f"{provider} took only {taken} of the model's {total} nodes. Export the model with "
+            "fixed shapes, and with operators that it supports"
+        )
 
 
 def start_engine(source: ModelSource, place: Place, threads: int, options: LoadOptions) -> Engine:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import io
 import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from edgefuse.backends.engine import LoadOptions, brief
-from edgefuse.backends.places import TARGETS
+from edgefuse.backends.places import TARGETS, device_of
 from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
 
@@ -19,6 +23,7 @@ _CACHE_OPTION = {
     "openvino": "cache_dir",
     "coreml": "ModelCacheDirectory",
 }
+_DEVICES = Path("/sys/bus/platform/devices")
 _LOCK = threading.Lock()
 _plugins: dict[str, set[str]] = {}  # library path: the providers that it added
 
@@ -46,6 +51,10 @@ def configure(
         path = importlib.import_module(target.package).get_library_path()
     if not path and target.provider not in ort.get_available_providers():
         raise ModelError("not installed" if place.use != "plugin" else "no library was given")
+    if place.use in ("cuda", "tensorrt"):
+        _preload_cuda(ort)
+    if chosen.get("trt_dla_enable") == "True":
+        _check_dla(chosen)
     chosen = {**_cache_options(ort, place, options, files), **chosen}
     if path:
         device = _plugin_device(ort, str(path), None if place.use == "plugin" else target.provider)
@@ -57,10 +66,31 @@ def configure(
     return target.provider, providers
 
 
-def _plugin_device(ort: Any, path: str, provider: str | None) -> Any:
-    if not hasattr(ort, "register_execution_provider_library"):
-        raise ModelError(f"ONNX Runtime {ort.__version__} is too old for plugin providers")
+def needs_fixed_shapes(place: Place) -> bool:
+    """Whether the provider leaves to the CPU every node that has an open axis."""
+    return place.use in ("qnn", "coreml") or device_of(place) == "npu"
 
+
+@functools.cache
+def _preload_cuda(ort: Any) -> None:
+    """Load CUDA and cuDNN from pip's packages, which are not on the system's library path."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints, and stdout may carry decisions
+        ort.preload_dlls()
+
+
+def _check_dla(options: dict[str, str]) -> None:
+    """In each of these cases TensorRT would run elsewhere, and only its log would say so."""
+    if "True" not in (options.get("trt_fp16_enable"), options.get("trt_int8_enable")):
+        raise ModelError("a DLA needs `trt_fp16_enable` or `trt_int8_enable`")
+    cores, wanted = len(list(_DEVICES.glob("*.nvdla*"))), int(options.get("trt_dla_core", 0))
+    if wanted >= cores:
+        raise ModelError(
+            f"this board has no DLA core {wanted} (it has {cores}). For the GPU, leave out "
+            "`trt_dla_enable`"
+        )
+
+
+def _plugin_device(ort: Any, path: str, provider: str | None) -> Any:
     def offered() -> set[str]:
         return {device.ep_name for device in ort.get_ep_devices()}
 

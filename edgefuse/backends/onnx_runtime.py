@@ -6,8 +6,7 @@ import contextlib
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ import numpy as np
 from edgefuse.artifact.source import ModelSource
 from edgefuse.backends import onnx_providers
 from edgefuse.backends.engine import LoadOptions, Tensor, brief
-from edgefuse.backends.quiet import held_back
+from edgefuse.backends.quiet import STDOUT, held_back
 from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
 
 _LOG_LINE = rb"\[[VIWEF]:onnxruntime|^(Warning|Error): "  # the second kind is WebGPU's
+_QNN_LINE = rb"LIBNATIVE|^(Starting|Completed) stage|^\[#* *\] +\d+%|DDR bandwidth|^\w+_bytes=\d"
 _FATAL = 4
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -36,6 +36,12 @@ def library() -> Any:
             f"ONNX models need ONNX Runtime ({brief(error)}). Run: pip install onnxruntime "
             "(on a Jetson, install NVIDIA's onnxruntime-gpu instead)."
         ) from error
+    # Older versions ignore `enable_fallback`, and some cannot take external weights.
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 23):
+        raise ModelError(
+            f"ONNX Runtime {onnxruntime.__version__} is too old. Install 1.23 or later "
+            "(on a Jetson, NVIDIA's onnxruntime-gpu for your JetPack)."
+        )
     return onnxruntime
 
 
@@ -61,16 +67,20 @@ class OnnxEngine:
             for op in contents.op_types
         )
 
-        settings = ort.SessionOptions()
-        settings.log_severity_level = _FATAL  # errors reach us as exceptions
+        weights = {name: source.read(name) for name in sorted(contents.weight_files)}
+        self._weights = weights  # some versions use them in place
+        settings = _settings(weights)
         settings.intra_op_num_threads = threads
         settings.inter_op_num_threads = 1
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        weights = {name: source.read(name) for name in sorted(contents.weight_files)}
-        self._weights = weights  # some versions use them in place
+        if onnx_providers.needs_fixed_shapes(place):
+            for axis in _batch_axes(data, weights):
+                settings.add_free_dimension_override_by_name(axis, 1)
 
-        with held_back(_LOG_LINE) as log, _weights_given(settings, source, weights):
+        # QNN reports on its compiler to stdout, where `run` writes its decisions.
+        quiet = held_back(_QNN_LINE, STDOUT) if place.use == "qnn" else contextlib.nullcontext()
+        with held_back(_LOG_LINE) as log, quiet:
             self.provider, providers = onnx_providers.configure(
                 ort, settings, place, threads, options, [data, *weights.values()]
             )
@@ -105,7 +115,10 @@ class OnnxEngine:
             with self._profile_dir, open(self._session.end_profiling(), "rb") as file:
                 events = json.load(file)
             ran = {e["name"]: e["args"].get("provider") for e in events if e.get("cat") == "Node"}
-            return dict(Counter(provider for provider in ran.values() if provider))
+            found = Counter(provider for provider in ran.values() if provider)
+            if any(name.startswith(self.provider) for name in ran):  # it compiled its share
+                found[self.provider] += max(self._node_count - found.total(), 0)
+            return dict(found)
         nodes: Counter[str] = Counter()
         if hasattr(self._session, "get_provider_graph_assignment_info"):
             for part in self._session.get_provider_graph_assignment_info():
@@ -116,6 +129,7 @@ class OnnxEngine:
         """ONNX has no hidden state."""
 
     def cancel(self) -> None:
+        # It is looked at between nodes, so a graph compiled into one node runs to its end.
         # The flag stays set, so later runs get options of their own.
         running, self._run_options = self._run_options, _run_options()
         running.terminate = True
@@ -125,27 +139,28 @@ class OnnxEngine:
         self._session = None  # a run in progress holds its own reference
 
 
-@contextlib.contextmanager
-def _weights_given(settings: Any, source: ModelSource, weights: dict[str, bytes]) -> Iterator[None]:
-    """Hand over external weights: in memory, or to older versions as a folder."""
-    folder_key = "session.model_external_initializers_file_folder_path"
-    with contextlib.ExitStack() as stack:
-        if weights and hasattr(settings, "add_external_initializers_from_files_in_memory"):
-            buffers = [np.frombuffer(blob, np.uint8) for blob in weights.values()]
-            settings.add_external_initializers_from_files_in_memory(
-                list(weights), buffers, [len(buffer) for buffer in buffers]
-            )
-        elif weights and source.embedded is None:
-            settings.add_session_config_entry(folder_key, str(source.path.absolute().parent))
-        elif weights:
-            import tempfile
+def _settings(weights: dict[str, bytes]) -> Any:
+    settings = library().SessionOptions()
+    settings.log_severity_level = _FATAL  # errors reach us as exceptions
+    if weights:
+        buffers = [np.frombuffer(blob, np.uint8) for blob in weights.values()]
+        settings.add_external_initializers_from_files_in_memory(
+            list(weights), buffers, [len(buffer) for buffer in buffers]
+        )
+    return settings
 
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgefuse-")))
-            for name, blob in weights.items():  # `scan_onnx` has kept each name inside its folder
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(blob)
-            settings.add_session_config_entry(folder_key, str(folder))
-        yield
+
+def _batch_axes(data: bytes, weights: dict[str, bytes]) -> set[str]:
+    """Name the open first axes of a model's inputs, unless its outputs show them to be time."""
+    ort, settings = library(), _settings(weights)
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.intra_op_num_threads = 1
+    with contextlib.suppress(Exception):  # the real session says what is wrong
+        plain = ort.InferenceSession(data, settings, ["CPUExecutionProvider"])
+        if any(not out.shape or not isinstance(out.shape[0], int) for out in plain.get_outputs()):
+            firsts = [value.shape[0] for value in plain.get_inputs() if value.shape[1:]]
+            return {first for first in firsts if isinstance(first, str)}
+    return set()
 
 
 def _run_options() -> Any:

@@ -6,7 +6,8 @@ An artifact is not trusted, so both are allow-lists. No option here names a file
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 
 from edgefuse.config.spec import Config, Place
 from edgefuse.errors import ConfigError, choices
@@ -28,10 +29,12 @@ class Target:
     package: str = ""  # the Python package that holds its plugin
     library: str = ""  # a delegate's file name, looked for on the system's library path
     flags: tuple[str, str] = ("0", "1")  # how it spells false and true
+    needs_build: bool = False  # it takes only models that were compiled for it
 
 
 _ONNX, _TFLITE = ("onnx",), ("tflite",)
 _NVIDIA = "Install onnxruntime-gpu (on a Jetson, NVIDIA's build) and the {} that it was built for."
+_EDGETPU = {"darwin": "libedgetpu.1.dylib", "win32": "edgetpu.dll"}
 _VULKAN = "a Vulkan, Metal or Direct3D 12 driver for the GPU"
 
 TARGETS = {
@@ -125,9 +128,10 @@ TARGETS = {
         _TFLITE,
         "Edge TPU",
         {"device": r"(usb|pci)?(:\d{1,2})?"},
-        "Plug it in, install the libedgetpu that matches the TFLite runtime, and give the "
-        "place a `model:` made by the Edge TPU compiler.",
-        library="libedgetpu.so.1",
+        "Plug it in, and install a libedgetpu built for this TFLite runtime. Google's last "
+        "release crashes with runtimes from 2.12; github.com/feranick/libedgetpu has newer ones.",
+        library=_EDGETPU.get(sys.platform, "libedgetpu.so.1"),
+        needs_build=True,
     ),
     "vx": Target(
         _TFLITE,
@@ -142,6 +146,7 @@ TARGETS = {
         fix="The delegate comes with the board's system image; the place needs a `model:` "
         "made by Vela.",
         library="libethosu_delegate.so",
+        needs_build=True,
     ),
     "delegate": Target(_TFLITE, "external delegate", fix="Give its library when loading."),
 }
@@ -228,10 +233,11 @@ def candidates(place: Place, model_format: str) -> list[Place]:
     """Return the exact places that one entry stands for, with options as each library wants."""
     name = place_name(place.use)
     if name in GROUPS:
-        return [exact for exact in GROUPS[name] if model_format in TARGETS[exact.use].formats]
+        able = [exact for exact in GROUPS[name] if model_format in TARGETS[exact.use].formats]
+        return [replace(exact, model=place.model) for exact in able or GROUPS[name][:1]]
     target = TARGETS[name]
     options = {key: str(value) for key, value in place.options.items()}
     for key, value in options.items():
         if target.options.get(key) == _FLAG:
             options[key] = target.flags[value.lower() in ("true", "1")]
-    return [Place(name, options)]
+    return [Place(name, options, place.model)]

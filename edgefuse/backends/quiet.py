@@ -1,14 +1,16 @@
-"""Keeps the log lines that native libraries write to stderr out of the user's way."""
+"""Keeps the log lines that native libraries print out of the user's way."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import threading
 from collections.abc import Iterator
 from typing import IO
 
+STDOUT, STDERR = 1, 2
 _LOCK = threading.RLock()
 
 
@@ -22,21 +24,23 @@ def anonymous_file() -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def held_back(pattern: bytes) -> Iterator[list[str]]:
-    """Collect the lines of stderr that match. The rest may be another thread's, and go through."""
+def held_back(pattern: bytes, stream: int = STDERR) -> Iterator[list[str]]:
+    """Collect the lines that match. The rest may be another thread's, and go through."""
     held: list[str] = []
     with _LOCK:
         try:
-            stderr = os.dup(2)
+            saved = os.dup(stream)
         except OSError:  # a daemon may have closed it
             yield held
             return
-        with open(stderr, "wb", buffering=0) as original, anonymous_file() as scratch:
-            os.dup2(scratch.fileno(), 2)
+        with open(saved, "wb", buffering=0) as original, anonymous_file() as scratch:
+            os.dup2(scratch.fileno(), stream)
             try:
                 yield held
             finally:
-                os.dup2(stderr, 2)
+                if stream == STDOUT and os.name == "posix":
+                    ctypes.CDLL(None).fflush(None)  # or C would write them out at exit
+                os.dup2(saved, stream)
                 scratch.seek(0)
                 for line in scratch.read().splitlines(keepends=True):
                     plain = re.sub(rb"\x1b\[[0-9;]*m", b"", line).strip()
