@@ -14,17 +14,29 @@ umask 022
 
 apt-get update -qq
 apt-get install -y -qq python3-venv
-venv=(/usr/bin/python3 -m venv /opt/edgefuse)
-if [[ $(dpkg --print-architecture) == armhf ]]; then  # PyPI has no wheels of these for it
-    apt-get install -y -qq python3-numpy python3-scipy python3-psutil python3-yaml
-    venv+=(--system-site-packages)
-fi
+venv=(/usr/bin/python3 -m venv /opt/edgefuse) pip=(/opt/edgefuse/bin/pip install -q)
 [[ ! -f /etc/nv_tegra_release ]] || wanted+=("numpy<2")  # which NVIDIA's build needs
-"${venv[@]}"
-/opt/edgefuse/bin/pip install -q "$deploy/..[mqtt]" "${wanted[@]}"
+if [[ $(dpkg --print-architecture) == armhf ]]; then
+    # A Pi 4 or 5 runs 32-bit Pi OS on a 64-bit kernel, so pip would take it for aarch64 and ask
+    # for wheels that do not exist. The packages are listed here instead.
+    apt-get install -y -qq python3-{numpy,scipy,psutil,yaml,dateutil,pil}
+    "${venv[@]}" --system-site-packages
+    "${pip[@]}" click rich paho-mqtt "${wanted[@]}"
+    "${pip[@]}" --no-deps --only-binary :all: tflite-runtime \
+        || echo "install.sh: this Python has no TFLite runtime, so no model can run here." >&2
+    "${pip[@]}" --no-deps "$deploy/.."
+else
+    # Hailo's module and picamera2 come from apt, and are built for apt's numpy.
+    if /usr/bin/python3 -I -c 'import importlib.util as u; exit(not (u.find_spec("hailo_platform") or u.find_spec("picamera2")))'; then
+        venv+=(--system-site-packages)
+        wanted+=("numpy==$(/usr/bin/python3 -I -c 'import numpy; print(numpy.__version__)')")
+    fi
+    "${venv[@]}"
+    "${pip[@]}" "$deploy/..[all]" "${wanted[@]}"
+fi
 
 id edgefuse &> /dev/null || useradd --system --user-group --home-dir /var/lib/edgefuse --shell /usr/sbin/nologin edgefuse
-for group in video render plugdev apex; do  # the GPU, vcgencmd and the Coral
+for group in video audio render plugdev apex; do  # cameras, microphones, the GPU and the Coral
     if getent group "$group" > /dev/null; then usermod -aG "$group" edgefuse; fi
 done
 

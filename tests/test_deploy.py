@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,27 @@ def test_the_unit_is_valid_and_hardened(tmp_path):
 def test_a_container_runs_a_real_command_and_not_as_root(board):
     text = (ROOT / f"deploy/Containerfile.{board}").read_text()
     name, *arguments = json.loads(re.search(r"^CMD (.*)", text, re.M)[1])
-    assert serve.make_context(name, arguments).params["artifact"] == "/current.efz"
+    artifact = Path(serve.make_context(name, arguments).params["artifact"])
+    assert f":{artifact.parent}:ro" in text  # a mounted file would stay the old one on a reload
     assert "\nUSER edgefuse\n" in text
+
+
+def test_a_jetson_gets_the_render_group_and_waits_for_its_power_mode():
+    assert "getent group render" in (ROOT / "deploy/Containerfile.jetpack6").read_text()
+    assert re.search(r"^After=.* nvpmodel", (ROOT / "deploy/edgefuse.service").read_text(), re.M)
+
+
+def test_on_32_bit_pi_os_the_install_script_lists_every_dependency_itself():
+    """There pip sees the kernel's `aarch64`, so it cannot be left to read the markers."""
+    listed = (ROOT / "deploy/install.sh").read_text().split("== armhf")[1].split("\nelse")[0]
+    assert '--no-deps "$deploy/.."' in listed
+    needs = {re.match(r"[\w-]+", r)[0] for r in metadata.requires("edgefuse") if "extra" not in r}
+    for name in needs - {"onnxruntime", "ai-edge-litert"}:  # these have no 32-bit build
+        assert re.search(rf"\b{name.removeprefix('python-').removeprefix('py')}\b", listed), name
+
+
+def test_the_workflow_clones_deep_enough_to_install_from_git():
+    assert "fetch-depth: 0" in (ROOT / ".github/workflows/ci.yml").read_text()
 
 
 def test_the_install_script_asks_for_an_artifact():

@@ -37,6 +37,10 @@ _LIBRARIES = (
     "numpy",
     "onnxruntime",
     "onnxruntime-gpu",
+    "onnxruntime-openvino",
+    "onnxruntime-qnn",
+    "onnxruntime-ep-webgpu",
+    "hailort",
     "ai-edge-litert",
     "tflite-runtime",
 )

@@ -68,6 +68,9 @@ def read_thermal(root: Path = ROOT) -> ThermalState:
     counts = root.glob("sys/devices/system/cpu/cpu0/thermal_throttle/*_throttle_count")
     for path in counts:
         since_boot["throttled"] = since_boot.get("throttled", 0) + (optional_int(path) or 0)
+    for folder in hwmon_folders(root, "soctherm_oc"):  # an Orin cuts its clocks at each event
+        events = [optional_int(path) or 0 for path in folder.glob("oc*_event_cnt")]
+        since_boot["over-current"] = sum(events)
     throttling = sorted(c for c, holds in now.items() if holds) if now or since_boot else None
     return ThermalState(_zones_c(root), throttling, since_boot)
 

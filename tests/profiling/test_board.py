@@ -93,6 +93,16 @@ def test_a_limited_clock_is_throttling_and_a_fan_is_not(root):
     assert read_thermal(root).throttling == ["cpufreq-cpu0 limited"]
 
 
+@pytest.mark.parametrize("counter", ["oc1_event_cnt", "oc2_event_cnt", "oc3_event_cnt"])
+def test_an_orins_over_current_events_are_throttling(root, counter):
+    before = dict.fromkeys(("oc1_event_cnt", "oc2_event_cnt", "oc3_event_cnt"), 40)
+    hwmon = write(root / "sys/class/hwmon/hwmon3", name="soctherm_oc", oc1_throt_en=1, **before)
+    states = [read_thermal(root), read_thermal(root)]
+    assert summarise_thermal(states).throttling == ()
+    write(hwmon, **{counter: 41})
+    assert summarise_thermal([*states, read_thermal(root)]).throttling == ("over-current",)
+
+
 def test_a_run_keeps_its_peak_and_intels_throttle_count(root):
     states = []
     for celsius, count in ((40, 7), (95, 7), (60, 8)):
