@@ -153,7 +153,8 @@ class Artifact:
             "n_rows": report.n_rows,
             "data": report.data,
             "classes": list(config.classes),
-            "prior": np.exp(self.fuser.log_prior).tolist(),
+            "multi_label": config.multi_label,
+            "prior": self.fuser.prior.tolist(),
             "cap": self.fuser.cap,
             "signals": signals,
             "fusion": report.chosen.get("fusion"),
@@ -259,6 +260,8 @@ class Artifact:
         for rules in (self.rules, *(correction.rules for correction in self.corrections)):
             for rule in rules.values():
                 rule.check(n_classes)
+                if not config.multi_label == fuser.multi_label == (rule.bands is not None):
+                    raise ValueError("the calibration or its rule does not fit `multi_label`")
                 check_config(replace(config, decision=rule.spec))
         if self.health is not None:
             self.health.check(config, fuser)

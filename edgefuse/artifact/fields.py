@@ -48,6 +48,10 @@ ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
     "Config.multi_label": False,
     "Artifact.health": None,
+    "Fuser.multi_label": False,
+    "SignalMap.odds": False,
+    "Rule.bands": None,
+    "ExitPlan.multi_label": False,
 }
 
 

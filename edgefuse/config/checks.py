@@ -18,7 +18,9 @@ MAX_THREADS = 256
 def check_config(config: Config) -> None:
     """Raise a ConfigError that names the first key whose value cannot be right."""
     n_classes, n_signals = len(config.classes), len(config.signals)
-    _need(2 <= n_classes <= MAX_CLASSES, "classes", f"give 2 to {MAX_CLASSES}; found {n_classes}")
+    fewest = 1 if config.multi_label else 2
+    ok = fewest <= n_classes <= MAX_CLASSES
+    _need(ok, "classes", f"give {fewest} to {MAX_CLASSES}; found {n_classes}")
     _need(1 <= n_signals <= MAX_SIGNALS, "signals", f"give 1 to {MAX_SIGNALS}; found {n_signals}")
     _distinct(config.classes, "classes")
     classes = dict.fromkeys(config.classes)
@@ -35,6 +37,8 @@ def check_config(config: Config) -> None:
     for key, least in (("min_signals", 1), ("min_quality", 0)):
         ok = least <= getattr(fusion, key) <= n_signals
         _need(ok, f"fusion.{key}", f"must be from {least} to the number of signals, {n_signals}")
+    ok = fusion.pool == "log" or not config.multi_label
+    _need(ok, "fusion.pool", "`multi_label` pools in log-odds; remove this key")
     _share(fusion.early_exit, "fusion.early_exit")
     _check_decision(config, config.decision, "decision", classes)
     for task, rule in config.decision.tasks.items():
@@ -61,7 +65,8 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     ok = not signal.traits.has_gallery or signal.gallery is not None
     _need(ok, f"{key}.gallery", "an embedding needs a file of enrolled examples")
     if signal.classes is not None:
-        _need(len(signal.classes) >= 2, f"{key}.classes", "give at least two")
+        fewest = 1 if config.multi_label else 2
+        _need(len(signal.classes) >= fewest, f"{key}.classes", f"give at least {fewest}")
         _distinct(signal.classes, f"{key}.classes")
         _known(
             signal.classes,

@@ -11,7 +11,7 @@ import numpy as np
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.shapes import need
-from edgefuse.fusion.softmax import softmax
+from edgefuse.fusion.softmax import sigmoid, softmax
 
 Scorer = Callable[[Outputs], tuple[np.ndarray, np.ndarray]]  # as `Fuser.scores`
 Fetch = Callable[[int, np.ndarray], None]  # fills in a signal's outputs on the rows marked
@@ -41,14 +41,18 @@ class ExitPlan:
         Stop after a stage if the doubt is at most this; negative never stops.
     class_weights : float (classes,)
         Above 1 for rare classes, so that they are not the ones given up to save time.
+    multi_label : each class has its own log-odds, and the doubt is that of the least sure
     """
 
     stages: tuple[tuple[int, ...], ...]
     doubt_limits: np.ndarray
     class_weights: np.ndarray
+    multi_label: bool = False
 
     def doubt(self, scores: np.ndarray) -> np.ndarray:
         """Return the weighted probability of all but the top class, (...,) for (..., classes)."""
+        if self.multi_label:
+            return (sigmoid(-np.abs(scores)) * self.class_weights).max(axis=-1)
         others = np.arange(scores.shape[-1]) != scores.argmax(axis=-1)[..., None]
         return (softmax(scores) * others).dot(self.class_weights)
 
@@ -99,7 +103,7 @@ class StagedTable:
 
     def so_far(self) -> tuple[np.ndarray, np.ndarray]:
         scores, used = self._score(self.outputs.only(any_in_row(self.fetched.T)))
-        return scores, self._policy.shortfall(self.outputs.trust(used)) == 0
+        return scores, self._policy.is_enough(self.outputs.trust(used))
 
     def stop(self, settled: np.ndarray) -> bool:
         self._going &= ~settled

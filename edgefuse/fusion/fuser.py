@@ -14,7 +14,13 @@ from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.pooling import Subset
 from edgefuse.fusion.program import Program
 from edgefuse.fusion.shapes import is_index, is_real, need
-from edgefuse.fusion.softmax import empty_scores, log_softmax
+from edgefuse.fusion.softmax import (
+    capped_sigmoid,
+    capped_softmax,
+    empty_scores,
+    log_softmax,
+    sigmoid,
+)
 from edgefuse.fusion.stack import Inputs, Term, dense
 
 _BLOCK_VALUES = 96_000  # of one signal in a block, so that a block's work stays in the CPU's cache
@@ -33,6 +39,7 @@ class Fuser:
     quality : float32 (signals,), each signal's fixed quality from the config
     cap : the highest probability that is ever given
     offset : float32 (classes,), added when any signal is present
+    multi_label : each class is its own yes or no, and `log_prior` holds their prior log-odds
 
     The rest make the pooling more than a sum; `pooling.py` has their arithmetic.
 
@@ -54,6 +61,7 @@ class Fuser:
     sharpness: np.ndarray | None = None
     pool_prior: np.ndarray | None = None
     after: np.ndarray | None = None
+    multi_label: bool = False
 
     @property
     def n_classes(self) -> int:
@@ -63,6 +71,23 @@ class Fuser:
     def is_linear(self) -> bool:
         """Whether the log-odds are a plain sum of the gated terms."""
         return not self.subsets and all(x is None for x in (self.trust, self.sharpness, self.after))
+
+    @property
+    def prior(self) -> np.ndarray:
+        """Each class's probability with no signal, (classes,)."""
+        return sigmoid(self.log_prior) if self.multi_label else np.exp(self.log_prior)
+
+    @cached_property
+    def sees(self) -> np.ndarray:
+        """Bool (signals, classes): the classes that each signal knows."""
+        sees = np.ones((len(self.maps), self.n_classes), bool)
+        for subset in self.subsets:
+            sees[list(subset.signals)] = np.isin(range(self.n_classes), subset.classes)
+        return sees
+
+    def probabilities(self, scores: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Return probabilities under the cap, for log-odds (..., classes)."""
+        return (capped_sigmoid if self.multi_label else capped_softmax)(scores, self.cap, out)
 
     def program(self, signals: tuple[int, ...], one_row: bool = False) -> Program:
         """Return the program for these signals. As many are kept as fit a budget."""
@@ -131,9 +156,10 @@ class Fuser:
         def chained(first: np.ndarray) -> np.ndarray:
             return after(first if weights.ndim == 1 else dense(first))
 
+        log_prior = after(self.log_prior) + offset.astype(np.float32)
         moved = replace(
             self,
-            log_prior=log_softmax(after(self.log_prior) + offset.astype(np.float32)),
+            log_prior=log_prior if self.multi_label else log_softmax(log_prior),
             offset=None if self.offset is None else after(self.offset),
         )
         if not self.is_linear:
@@ -153,7 +179,9 @@ class Fuser:
 
     def check(self) -> None:
         """Raise a ValueError unless every shape, index and sign is consistent."""
-        need(is_real(self.log_prior, 1) and len(self.log_prior) >= 2, "the prior")
+        need(
+            is_real(self.log_prior, 1) and len(self.log_prior) >= 2 - self.multi_label, "the prior"
+        )
         n_classes, n_signals = self.n_classes, len(self.maps)
         need(0.5 <= self.cap < 1, "the cap")
         need(is_real(self.quality, (n_signals,)) and bool((self.quality > 0).all()), "a quality")

@@ -6,6 +6,8 @@ import math
 
 import numpy as np
 
+from edgefuse.fusion.softmax import sigmoid
+
 _FORGOTTEN_AFTER_HALF_LIVES = 10
 _MOST_GROUPS = 10_000
 _FADED = 1e-8
@@ -18,9 +20,15 @@ class History:
     on itself, and deciding more often does not make it surer.
     """
 
-    def __init__(self, log_prior: np.ndarray, half_life_s: float, max_age_s: float | None) -> None:
-        self._log_prior = log_prior
-        self._prior = np.exp(log_prior)
+    def __init__(
+        self,
+        log_prior: np.ndarray,
+        half_life_s: float,
+        max_age_s: float | None,
+        multi_label: bool = False,
+    ) -> None:
+        self._log_prior, self._multi_label = log_prior, multi_label
+        self._prior = sigmoid(log_prior) if multi_label else np.exp(log_prior)
         self._half_life_s = half_life_s
         self._max_age_s = max_age_s or _FORGOTTEN_AFTER_HALF_LIVES * half_life_s
         self._groups: dict[object, tuple[float, np.ndarray]] = {}
@@ -82,4 +90,6 @@ class History:
         return evidence
 
     def _evidence(self, kept: np.ndarray | float, mean: np.ndarray) -> np.ndarray:
-        return np.log(kept * mean + (1 - kept) * self._prior, dtype=np.float32) - self._log_prior
+        faded = kept * mean + (1 - kept) * self._prior
+        odds = faded / np.maximum(1 - faded, _FADED) if self._multi_label else faded
+        return np.log(odds, dtype=np.float32) - self._log_prior

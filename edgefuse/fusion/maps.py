@@ -32,6 +32,8 @@ class SignalMap:
         For an embedding: the feature that each similarity counts towards. The highest is kept.
     zero : float
         For probabilities: added before the log, so that it is what a quantised zero stands for.
+    odds : bool
+        With `zero`: each column is a probability of its own, and becomes its log-odds.
     sharpness : float
         The columns are multiplied by it and made into log-probabilities.
     curve : float array (2, knots)
@@ -56,6 +58,7 @@ class SignalMap:
     period: float | None = None
     take: np.ndarray | None = None
     shares: float | None = None
+    odds: bool = False
 
     @property
     def n_inputs(self) -> int:
@@ -74,7 +77,8 @@ class SignalMap:
 
     @cached_property
     def screen(self) -> Screen:
-        return Screen(is_output=True, is_softmax=self.zero is not None)
+        is_softmax = self.zero is not None and not self.odds
+        return Screen(is_output=True, is_softmax=is_softmax, is_sigmoid=self.odds)
 
     @property
     def has_steps(self) -> bool:
@@ -86,7 +90,7 @@ class SignalMap:
         """Equal for maps that have the same steps, and so can run as one."""
         layout = (None if x is None else x.tobytes() for x in (self.owners, self.take))
         steps = (self.zero, self.sharpness, self.curve, self.shares)
-        return self.n_inputs, *layout, *(step is None for step in steps)
+        return self.n_inputs, self.odds, *layout, *(step is None for step in steps)
 
     def features(self, x: np.ndarray) -> np.ndarray:
         """Return features (rows, n) for outputs (rows, width), or for a category's keys (rows,)."""
@@ -133,7 +137,7 @@ class SignalMap:
             need(is_index(self.owners, 0, self.width), "a gallery's classes")
             need(len(self.owners) == self.width, "a gallery's size")
             need(bool(np.bincount(self.owners).all()) and self.zero is None, "a gallery's classes")
-        need(self.zero is None or self.zero > 0, "the value of zero")
+        need(not self.odds if self.zero is None else self.zero > 0, "the value of zero")
         if self.curve is not None:
             need(is_real(self.curve, 2) and len(self.curve) == 2, "a curve's shape")
             need(
@@ -162,7 +166,10 @@ def feature_steps(maps: Sequence[SignalMap]) -> list[Step]:
         steps.append(_best_of_each(first.owners))
     if first.zero is not None:
         zero = each("zero", first.n_columns)
-        steps.append(lambda x: np.log(x + zero))
+        if first.odds:
+            steps.append(lambda x: np.log((x + zero) / (np.abs(1 - x) + zero)))
+        else:
+            steps.append(lambda x: np.log(x + zero))
     if first.sharpness is not None:
         sharpness = each("sharpness", first.n_columns)
         steps.append(lambda x: log_softmax(x * sharpness))

@@ -5,6 +5,7 @@
 
 where m holds each signal's quality, 0 for one that is missing. A signal may have a second, joint
 part, whose gate opens as others join it: m[s] * n / (1 + n), with n the sum of the others' m.
+With several labels, a signal crowds another only on the classes that it sees.
 
 It is built from a fuser's parameters, in two steps. `Program` lays out the signals that are given,
 like ones side by side for one row. Binding it to their qualities works out what depends on those.
@@ -39,6 +40,10 @@ class Parameters(Protocol):
     sharpness: np.ndarray | None
     pool_prior: np.ndarray | None
     after: np.ndarray | None
+    multi_label: bool
+
+    @property
+    def sees(self) -> np.ndarray: ...
 
     @property
     def is_linear(self) -> bool: ...
@@ -71,7 +76,7 @@ class Program:
             maps, terms = [fuser.maps[s] for s in group], [fuser.terms[s] for s in group]
             part = slice(edges[i], edges[i + len(group)]) if one_row else i
             self._stacks.append(Stack(maps, terms, i, part))
-        self._softmaxes = [stack for stack in self._stacks if stack.screen.is_softmax]
+        self._bounded = [s for s in self._stacks if s.screen.is_softmax or s.screen.is_sigmoid]
         self.n_bytes = sum(stack.n_bytes for stack in self._stacks)
 
         self._order = order = np.array(self.signals, np.intp)
@@ -86,7 +91,7 @@ class Program:
         self._confinements = [
             Confinement(subset, self.signals, self._prior)
             for subset in fuser.subsets
-            if not set(subset.signals).isdisjoint(signals)
+            if not (fuser.multi_label or set(subset.signals).isdisjoint(signals))
         ]
 
     def is_clear(self, inputs: Inputs) -> bool:
@@ -94,11 +99,11 @@ class Program:
         for x in [inputs] if type(inputs) is np.ndarray else [x.ravel("K") for x in inputs]:
             if not np.vdot(x, x) < inf:  # unlike `dot`, it overflows without a warning
                 return False
-        return self.are_softmaxes(inputs)
+        return self.are_probabilities(inputs)
 
-    def are_softmaxes(self, inputs: Inputs) -> bool:
+    def are_probabilities(self, inputs: Inputs) -> bool:
         """The part of `is_clear` that is left once the inputs are known to be finite."""
-        for stack in self._softmaxes:  # noqa: SIM110 (a generator would cost a row 5%)
+        for stack in self._bounded:  # noqa: SIM110 (a generator would cost a row 5%)
             if not stack.screen.is_clear(stack.inputs(inputs)):
                 return False
         return True
@@ -150,6 +155,8 @@ class Program:
             pool = LinearPool(quality * fuser.quality[self._order], self._prior, fuser.sharpness)
             alone = self.alone(present)
             pooled: Run = lambda inputs: pool.apply(alone(inputs))  # noqa: E731
+        elif fuser.multi_label:
+            pooled = self._pool_by_class(quality, present)
         else:
             pooled = self._log_pool(quality, present)
         share = (present / np.maximum(row_sums(present), 1))[..., None]
@@ -178,6 +185,12 @@ class Program:
             return self._confined(apart(inputs) * factors[..., None], present)
 
         return trusted
+
+    def _pool_by_class(self, quality: np.ndarray, present: np.ndarray) -> Run:
+        sees = self._fuser.sees[self._order].astype(np.float32)
+        m = (quality * self._fuser.quality[self._order])[..., None] * sees
+        gates, alone = m / (1 + self._overlaps.T @ m), self.alone(present)
+        return lambda inputs: alone(inputs) * gates
 
     def _apart(self, gates: Sequence[np.ndarray]) -> Run:
         weighers = [stack.weigher(gates, apart=True) for stack in self._stacks]

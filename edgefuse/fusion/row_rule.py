@@ -28,6 +28,7 @@ class RowRule:
         self._refusal = int(refusal[0])
         self._has_costs = policy.rule.spec.costs is not None
         self.shortfall = int(policy.shortfall(trust[None])[0])
+        self.is_enough = not self.shortfall
 
     def judge(self, scores: np.ndarray) -> tuple[int, float, int]:
         """Return the label (-1 where it abstains), confidence and verdict for scores (classes,)."""

@@ -16,13 +16,13 @@ NEVER = 2.0  # a threshold that no confidence reaches
 # A confidence equal to its threshold acts, even when float32 rounding leaves it just below.
 SLACK = 5e-7
 
-ACT, UNSURE, UNCALIBRATED, UNCERTIFIED, GUARDED, SPOT_CHECK, FLOOR, NO_EVIDENCE, TOO_LITTLE = range(
-    9
-)
-DOUBTED = 9
+# From the mildest to the gravest.
+ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, GUARDED, SPOT_CHECK = range(7)
+FLOOR, NO_EVIDENCE, TOO_LITTLE, DOUBTED = range(SPOT_CHECK + 1, SPOT_CHECK + 5)
 _VERDICTS: list[tuple[Action, str | None]] = [
     ("act", None),
     ("ask", "not confident enough to act"),
+    ("ask", "no present signal can see one of the classes"),
     ("ask", "the artifact is not calibrated"),
     ("ask", "the rule is not certified for this set of signals"),
     ("ask", "a class that must not be missed is too likely"),
@@ -48,6 +48,9 @@ class Rule:
     sets : uint64 (sets,), ascending, or None if one row serves every set
         The certified sets of present signals; bit s stands for signal s. Any other set asks.
     summary : what the rule promises and assumes, in words
+    bands : for `multi_label`, float (sets, 3, classes), with one row even if no set is certified
+        Before the cap: act on "no" at or under the first (never, if -1), answer "yes" from the
+        second, and act on it from the third. `thresholds` and `guards` are then unused.
     """
 
     spec: DecisionSpec
@@ -56,6 +59,7 @@ class Rule:
     guards: np.ndarray
     sets: np.ndarray | None = None
     summary: str = ""
+    bands: np.ndarray | None = None
 
     def check(self, n_classes: int) -> None:
         """Raise ValueError if the arrays do not fit together."""
@@ -68,6 +72,7 @@ class Rule:
             or self.guards.shape != (n_sets, len(guarded))
             or not ((guarded >= 0) & (guarded < n_classes)).all()
             or (self.sets is not None and (self.sets.dtype != np.uint64 or self.sets.ndim != 1))
+            or (self.bands is not None and self.bands.shape != (max(n_sets, 1), 3, n_classes))
         ):
             raise ValueError("the decision rule does not fit the classes")
 
@@ -102,7 +107,7 @@ class DecisionPolicy:
         self.floor = (rule.spec.block_below or 0.0) - SLACK
         self.has_last_word = bool(rule.spec.checks or rule.spec.spot_check)  # see `final`
         self.needs_scores = rule.spec.costs is not None or len(rule.guard_classes) > 0
-        if rule.spec.costs is not None:
+        if rule.spec.costs is not None and not config.multi_label:
             self._prepare_costs()
 
     def judge(
@@ -150,16 +155,26 @@ class DecisionPolicy:
 
         Each has a row for every row of `available` (rows, signals), or one for all.
         """
-        rule = self.rule
-        thresholds, guards, certified = rule.thresholds, rule.guards, np.ones(1, bool)
-        if rule.sets is not None and not len(rule.sets):
-            thresholds, guards, certified = np.zeros((1, 1)), np.zeros((1, 0)), ~certified
-        elif rule.sets is not None:
+        rule, (row, refusal) = self.rule, self.certified(available)
+        if not len(rule.thresholds):
+            return np.zeros((1, 1)), np.zeros((1, 0)), refusal
+        return np.take(rule.thresholds - SLACK, row, 0), np.take(rule.guards, row, 0), refusal
+
+    def certified(self, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rule's row for each set of signals, and the code for `limits`."""
+        sets, row = self.rule.sets, np.zeros(1, np.intp)
+        is_certified = np.array([sets is None])
+        if sets is not None and len(sets):
             ids = set_ids(available)
-            row = np.minimum(np.searchsorted(rule.sets, ids), len(rule.sets) - 1)
-            thresholds, guards, certified = thresholds[row], guards[row], rule.sets[row] == ids
-        refusal = np.where(certified, ACT, UNCERTIFIED) if self.calibrated else [UNCALIBRATED]
-        return thresholds - SLACK, guards, np.asarray(refusal, np.uint8)
+            row = np.minimum(np.searchsorted(sets, ids), len(sets) - 1)
+            is_certified = np.take(sets, row) == ids
+        if not self.calibrated:
+            return row, np.array([UNCALIBRATED], np.uint8)
+        return row, ~is_certified * np.uint8(UNCERTIFIED)
+
+    def is_enough(self, trust: np.ndarray) -> np.ndarray:
+        """Return bool (rows,): where early exit may stop at the signals in `trust`."""
+        return self.shortfall(trust) == 0
 
     def shortfall(self, trust: np.ndarray) -> np.ndarray:
         """Return the code for abstaining on each row of `trust` (rows, signals), else 0."""

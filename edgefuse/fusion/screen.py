@@ -15,6 +15,7 @@ from edgefuse.fusion.softmax import FEW_VALUES, row_sums
 LARGEST = np.float32(1e20)
 # A quantised softmax can sum to somewhat over 1; independent sigmoids go well past this.
 MOST_PROBABILITY_SUM = 1.25
+_MOST_PROBABILITY = np.float32(1.01)  # one step of a quantised sigmoid may pass 1
 
 Faults = dict[str, np.ndarray]  # {reason: bool (...,)}; the first that holds is a row's reason
 
@@ -26,6 +27,7 @@ class Screen(NamedTuple):
     missing_value: float | None = None
     is_output: bool = False  # it is about to be weighed, so all of it must be finite
     is_softmax: bool = False
+    is_sigmoid: bool = False  # each column is a probability of its own
 
     def faults(self, x: np.ndarray) -> Faults:
         """Return the rows that each check refuses."""
@@ -47,6 +49,8 @@ class Screen(NamedTuple):
         if self.is_softmax:
             too_much = row_sums(x)[..., 0] > MOST_PROBABILITY_SUM
             faults[reasons.NOT_PROBABILITIES] = too_much | (x < 0).any(axis=-1)
+        if self.is_sigmoid:
+            faults[reasons.NOT_PROBABILITIES] = ((x < 0) | (x > _MOST_PROBABILITY)).any(axis=-1)
         return faults
 
     def is_clear(self, x: np.ndarray) -> bool:
@@ -58,6 +62,8 @@ class Screen(NamedTuple):
         low, high = self.range or (-inf, inf)
         if self.is_output:
             low, high = max(low, 0 if self.is_softmax else -1e19), min(high, 1e19)
+        if self.is_sigmoid:
+            low, high = max(low, 0), min(high, 1)
         if not low <= least <= most <= high:
             return False
         if self.missing_value is not None:

@@ -69,6 +69,17 @@ def capped_softmax(scores: np.ndarray, cap: float, out: np.ndarray | None = None
     return _capped(powers, total, cap).clip(0, highest, out=out)  # faster than `minimum`
 
 
+def sigmoid(scores: np.ndarray) -> np.ndarray:
+    """Return each class's own probability before the cap, for its own log-odds."""
+    return 1 / (1 + np.exp(-np.maximum(scores, LOWEST_LOG_ODDS)))
+
+
+def capped_sigmoid(scores: np.ndarray, cap: float, out: np.ndarray | None = None) -> np.ndarray:
+    """Return each class's own probability, no surer than `cap` either way."""
+    highest = at_most(cap) if scores.dtype == np.float32 else cap
+    return sigmoid(scores).clip(1 - highest, highest, out=out)
+
+
 def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's likeliest class and its probability, for log-odds (rows, classes)."""
     best = scores.argmax(axis=1)

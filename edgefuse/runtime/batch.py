@@ -6,15 +6,16 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from edgefuse.errors import DataError, choices
 from edgefuse.fusion import reasons
+from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy, with_last_word
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.rule import ACT, DOUBTED
-from edgefuse.fusion.softmax import capped_softmax, empty_scores
+from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.block import Block, Circumstances, Collector
 from edgefuse.runtime.decision import record, worked_out
 from edgefuse.runtime.lookout import Lookouts
@@ -52,7 +53,7 @@ class Batch:
         """
         artifact = scopes.artifact
         self.calibrated, self.classes = artifact.calibrated, artifact.config.classes
-        self.signals = tuple(artifact.config.signals)
+        self.signals, self.multi_label = tuple(artifact.config.signals), artifact.fuser.multi_label
         self.circumstances, self._spot_checks = circumstances, spot_checks
         self._scopes, self._parts = scopes, circumstances.parts(scopes)
         self._faults = collector.faults if collector else {}
@@ -69,13 +70,13 @@ class Batch:
         self._scores = None
         if len(self._parts) > 1 or scope.policy.needs_scores:
             self._scores, self.used = block.scores(self._weighed)
-            self.probabilities = capped_softmax(self._scores, scope.fuser.cap)
+            self.probabilities = scope.fuser.probabilities(self._scores)
             return
         # Each block's log-odds become probabilities while they are still in the CPU's cache.
         self.probabilities = empty_scores(outputs.n_rows, len(self.classes))
         self.used = np.zeros((outputs.n_rows, len(self.signals)), bool, order="F")
         for rows, scores in scope.fuser.blocks(self._weighed, self.used):
-            capped_softmax(scores, scope.fuser.cap, out=self.probabilities[rows])
+            scope.fuser.probabilities(scores, out=self.probabilities[rows])
 
     def __len__(self) -> int:
         return len(self.probabilities)
@@ -112,8 +113,24 @@ class Batch:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """Object (rows,): each class name, or None."""
+        """Object (rows,): each class name, or None. With `multi_label`, a list of names."""
+        if self.multi_label:
+            return np.fromiter(self._names(self.label_matrix), object, len(self))
         return np.array([*self.classes, None], object).take(self.label_indexes)
+
+    @cached_property
+    def label_matrix(self) -> np.ndarray:
+        """Bool (rows, classes): the classes that are taken to be true, whatever the action."""
+        if self.multi_label:
+            return self._by_class[0]
+        return self.label_indexes[:, None] == np.arange(len(self.classes))
+
+    @cached_property
+    def acted(self) -> np.ndarray:
+        """Bool (rows, classes): where that yes or no is acted on."""
+        if self.multi_label:
+            return self._by_class[1]
+        return np.repeat(self.verdicts[:, None] == ACT, len(self.classes), axis=1)
 
     @cached_property
     def actions(self) -> np.ndarray:
@@ -173,20 +190,48 @@ class Batch:
             self.reasons,
             *self.missing.values(),
         )
+        unsure = self._names(~self.acted) if self.multi_label else iter(())
         for id, label, confidence, action, reason, *why in zip(
             ids, *(column.tolist() for column in columns), strict=True
         ):
             missing = {n: w for n, w in zip(self.missing, why, strict=True) if w is not None}
-            yield record(id, label, confidence, action, reason, missing, self.calibrated)
+            rest = confidence, action, reason, missing, self.calibrated
+            if self.multi_label:
+                yield record(id, None, *rest) | {"labels": label, "unsure": next(unsure)}
+            else:
+                yield record(id, label, *rest)
 
     def json_lines(self) -> str:
         """Return `records` as JSON Lines, formatting once whatever rows have in common."""
+        if self.multi_label:
+            return "".join(json.dumps(fields) + "\n" for fields in self.records())
         template = _templates(tuple(self.missing), self.calibrated, self.ids is not None)
         columns = (self.labels, self.actions, self.reasons, *self.missing.values())
         numbers = self.confidences.tolist()
         if self.ids is not None:
             numbers = [x for pair in zip(self.ids.tolist(), numbers, strict=True) for x in pair]
         return "".join(map(template, *(column.tolist() for column in columns))) % tuple(numbers)
+
+    def _names(self, marked: np.ndarray) -> Iterator[list[str]]:
+        """Yield the classes that are marked on each row of bool (rows, classes)."""
+        names = np.array(self.classes, object)[np.nonzero(marked)[1]].tolist()
+        ends = np.cumsum(marked.sum(axis=1)).tolist()
+        return (names[start:end] for start, end in zip([0, *ends], ends, strict=False))
+
+    @cached_property
+    def _by_class(self) -> tuple[np.ndarray, ...]:
+        """With `multi_label`, `label_matrix` and `acted`."""
+        assert self._scores is not None
+        is_true, acted = np.empty((2, *self._scores.shape), bool)
+        trust = self.outputs.trust(self.used)
+        for rows, scope in self._parts:
+            policy = cast(LabelPolicy, scope.policy)
+            available = None if self.skipped is None else self.used[rows] | self.skipped[rows]
+            limits = LabelLimits(policy, trust[rows], available)
+            is_true[rows], _, codes = limits.by_class(self._scores[rows])
+            named = np.array([self.verdict_names.index(v) for v in policy.verdicts], np.int16)
+            acted[rows] = with_last_word(named[codes], self.verdicts[rows]) == ACT
+        return is_true, acted
 
     @cached_property
     def _checks(self) -> dict[str, np.ndarray]:

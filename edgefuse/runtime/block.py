@@ -13,7 +13,7 @@ from edgefuse.fusion.early_exit import StagedTable
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.screen import Faults, any_fault
-from edgefuse.fusion.softmax import capped_softmax, empty_scores
+from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.doubted_rows import DoubtedRows, Replay, Spell, pulled_in
 from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.nodes import Columns, Node
@@ -253,7 +253,7 @@ class Block(StagedTable):
             ~np.isin(range(len(self.outputs.values)), list(histories))
         )
         scores, used = self.scores(self.weighed)
-        now, informed = capped_softmax(scores, self._parts[0][1].fuser.cap), any_in_row(used)
+        now, informed = self._parts[0][1].fuser.probabilities(scores), any_in_row(used)
         for s, history in histories.items():
             outputs.values[s] = history.replay(now, informed, self._known.time, self._known.group)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from edgefuse.fusion.label_rule import LabelRowRule, with_last_word
 from edgefuse.fusion.rule import Action
-from edgefuse.fusion.softmax import capped_softmax
 from edgefuse.runtime.scope import Compiled
 
 # By signal index: why it is missing, and its output if the program has that in another form, as for
@@ -22,9 +22,9 @@ class Decision:
 
     Attributes
     ----------
-    label : the class, or None without enough evidence
-    confidence : the label's probability
-    action : "act", "ask", "block" or "abstain"
+    label : the class; None without enough evidence, and with `multi_label`
+    confidence : the label's probability. With `multi_label`, that of the least sure yes or no
+    action : "act", "ask", "block" or "abstain". With `multi_label` it acts if every class does
     reason : why it did not act; None if it did
     id : its row in the audit log, if one is kept and could be written
     """
@@ -35,21 +35,41 @@ class Decision:
         self,
         label: int,
         confidence: float,
-        verdict: tuple[Action, str | None],
+        verdict: int,
         compiled: Compiled,
         joined: np.ndarray,
         scores: np.ndarray,
         given: Given,
     ) -> None:
         self.label = None if label < 0 else compiled.scope.classes[label]
-        self.confidence = confidence
-        self.action, self.reason = verdict
+        self.confidence, self._verdict = confidence, verdict
+        self.action, self.reason = compiled.scope.policy.verdicts[verdict]
         self._compiled, self._joined, self._scores, self._given = compiled, joined, scores, given
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """Float64 (classes,), in the config's order."""
-        return capped_softmax(self._scores.astype(np.float64), self._compiled.scope.fuser.cap)
+        return self._compiled.scope.fuser.probabilities(self._scores.astype(np.float64))
+
+    @cached_property
+    def multi_label(self) -> bool:
+        """Whether each class is its own yes or no."""
+        return self._compiled.scope.fuser.multi_label
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The classes that are taken to be true, whatever the action."""
+        if not self.multi_label:
+            return [] if self.label is None else [self.label]
+        return [self._compiled.scope.classes[k] for k in np.flatnonzero(self._by_class[0]).tolist()]
+
+    @cached_property
+    def actions(self) -> dict[str, Action]:
+        """{class: the action on its yes or no}. Without `multi_label`, only the label has one."""
+        if not self.multi_label:
+            return dict.fromkeys(self.labels, self.action)
+        scope, codes = self._compiled.scope, self._by_class[1].tolist()
+        return {k: scope.policy.verdicts[c][0] for k, c in zip(scope.classes, codes, strict=True)}
 
     @cached_property
     def missing(self) -> dict[str, str]:
@@ -57,18 +77,22 @@ class Decision:
         return {self._compiled.scope.names[s]: why for s, why in sorted(self._given[0].items())}
 
     @cached_property
-    def contributions(self) -> dict[str, float]:
-        """{signal: log-odds that it adds for the label against the runner-up}."""
-        if self.label is None:
+    def contributions(self) -> dict[str, Any]:
+        """{signal: log-odds that it adds for the label against the runner-up}.
+
+        With `multi_label`, {signal: {class: log-odds that it adds}}.
+        """
+        if not self._compiled.program.signals or (self.label is None and not self.multi_label):
             return {}
         scope, program = self._compiled.scope, self._compiled.program
-        label = scope.classes.index(self.label)
-        runner_up = np.where(np.arange(len(self._scores)) == label, -np.inf, self._scores).argmax()
         added = program.evidence(self._compiled.quality)(self._joined)
-        margins = zip(
-            program.signals, (added[:, label] - added[:, runner_up]).tolist(), strict=True
-        )
-        return {scope.names[s]: margin for s, margin in sorted(margins)}
+        if self.label is None:
+            says = [dict(zip(scope.classes, row, strict=True)) for row in added.tolist()]
+        else:
+            is_label = np.arange(len(self._scores)) == scope.classes.index(self.label)
+            runner_up = np.where(is_label, -np.inf, self._scores).argmax()
+            says = (added[:, is_label.argmax()] - added[:, runner_up]).tolist()
+        return {scope.names[s]: say for s, say in sorted(zip(program.signals, says, strict=True))}
 
     @cached_property
     def outputs(self) -> dict[str, np.ndarray | str]:
@@ -106,7 +130,11 @@ class Decision:
     def to_dict(self) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""
         verdict = self.label, self.confidence, self.action, self.reason
-        return record(self.id, *verdict, self.missing, self.calibrated)
+        fields = record(self.id, *verdict, self.missing, self.calibrated)
+        if self.multi_label:
+            unsure = [name for name, action in self.actions.items() if action != "act"]
+            fields |= {"labels": self.labels, "unsure": unsure}
+        return fields
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{key}={value!r}" for key, value in self.to_dict().items())
@@ -115,11 +143,18 @@ class Decision:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in worked_out(self).items() if name[0] != "_"}
 
+    @cached_property
+    def _by_class(self) -> tuple[np.ndarray, ...]:
+        """Whether each class is true, and its verdict code."""
+        rule = cast(LabelRowRule, self._compiled.rule)
+        is_true, _, verdicts = rule.by_class(self._scores[None])
+        return is_true[0], with_last_word(verdicts, np.array([self._verdict]))[0]
+
 
 def worked_out(result: object) -> dict[str, Any]:
     """Return a result's attributes, with those that wait to be read."""
     for name, attribute in vars(type(result)).items():
-        if isinstance(attribute, cached_property):
+        if isinstance(attribute, cached_property) and name[0] != "_":
             getattr(result, name)
     return dict(vars(result))
 

@@ -12,7 +12,6 @@ from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.ranges import OutputRange
 from edgefuse.fusion.screen import LARGEST, any_fault
-from edgefuse.fusion.softmax import capped_softmax
 from edgefuse.fusion.watch import CALM, Verdict
 from edgefuse.runtime.lookout import AUDIT_PERIOD, Lookout, Lookouts
 from edgefuse.runtime.scope import Scope
@@ -152,7 +151,7 @@ class DoubtedRows:
         def acts(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
             scores, used = scope.fuser.scores(outputs := outputs.take(rows))
             available = None if skipped is None else used | skipped[rows]
-            probabilities = capped_softmax(scores, scope.fuser.cap)
+            probabilities = scope.fuser.probabilities(scores)
             found, _, codes = policy.judge(probabilities, scores, outputs.trust(used), available)
             return (found == labels) & (codes == rule.ACT), scores
 

@@ -28,10 +28,10 @@ class Pipeline:
     """One artifact's steps. It holds their memory, so a batch makes one of its own."""
 
     def __init__(self, artifact: Artifact, early_exit: bool) -> None:
-        specs = list(artifact.config.signals.values())
+        specs, fuser = list(artifact.config.signals.values()), artifact.fuser
         self.plan = artifact.early_exit if early_exit else None
         self.histories = {
-            s: History(artifact.fuser.log_prior, spec.half_life_s, spec.max_age_s)
+            s: History(fuser.log_prior, spec.half_life_s, spec.max_age_s, fuser.multi_label)
             for s, spec in enumerate(specs)
             if spec.half_life_s is not None
         }

@@ -14,7 +14,6 @@ from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.fusion.history import History
 from edgefuse.fusion.rule import ACT, DOUBTED
-from edgefuse.fusion.softmax import capped_softmax
 from edgefuse.fusion.watch import CALM
 from edgefuse.runtime.decision import Decision
 from edgefuse.runtime.doubted_row import DoubtedRow, Fused
@@ -101,7 +100,7 @@ class Row:
     def so_far(self) -> tuple[np.ndarray, bool]:
         compiled, _, scores = self._fuse()
         is_doubted = self._verdict.doubts or (self._doubted and self._doubted.degrees)
-        return scores, not (compiled.rule.shortfall or is_doubted)
+        return scores, compiled.rule.is_enough and not is_doubted
 
     def stop(self, settled: Any) -> bool:
         return bool(settled)
@@ -127,7 +126,7 @@ class Row:
                 raise ReadingError(f"time: got {time_s!r:.80}; expected a number of seconds.")
             time_s = None if time_s is None else float(time_s)
             self._sequence = time_s, group = time_s, None if group is None else str(group)
-            now = capped_softmax(scores, self._scope.fuser.cap) if is_informed else None
+            now = self._scope.fuser.probabilities(scores) if is_informed else None
             with _HISTORY_LOCK:
                 at_s = clock_s() if time_s is None else time_s
                 self.recalled = {s: past.step(group, at_s, now) for s, past in histories.items()}
@@ -155,7 +154,7 @@ class Row:
         if self.lookout is not None:
             self._show(self.lookout, compiled, joined)
         given = missing, keys, self.quality, self._sequence
-        return Decision(label, confidence, policy.verdicts[code], compiled, joined, scores, given)
+        return Decision(label, confidence, code, compiled, joined, scores, given)
 
     def _fuse(self) -> tuple[Compiled, np.ndarray, np.ndarray]:
         """Return the compiled program for the signals that count, its input, and the log-odds."""

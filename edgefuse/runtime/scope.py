@@ -11,9 +11,9 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.fusion.health import Health, Protection
+from edgefuse.fusion.label_rule import LabelPolicy, LabelRowRule, policy_for
 from edgefuse.fusion.ranges import UNBOUNDED
 from edgefuse.fusion.row_rule import RowRule
-from edgefuse.fusion.rule import DecisionPolicy
 
 _CACHE_BYTES = 8 << 20
 _BYTES_PER_ENTRY = 16 << 10  # the Python objects around its arrays
@@ -58,7 +58,7 @@ class Scope:
         self.site, self.task, self._charge = site, task, charge
         self.names, self.classes = tuple(artifact.config.signals), artifact.config.classes
         self.fuser, rule = artifact.calibration(site, task)
-        self.policy = DecisionPolicy(artifact.config, rule, artifact.calibrated)
+        self.policy = policy_for(artifact.config, self.fuser, rule, artifact.calibrated)
         self.compiled: dict[Hashable, Compiled] = {}
         self.config, self.general = artifact.config, artifact.fuser  # with no correction
         self.health = artifact.health or Health({})
@@ -104,7 +104,11 @@ class Compiled:
         )
         self.scope, self.quality = scope, trust[list(program.signals)].astype(np.float32)
         self.log_odds = program.log_odds(self.quality)
-        self.rule = RowRule(scope.policy, scope.fuser.cap, trust, is_used | is_skipped)
+        self.rule = (
+            LabelRowRule(scope.policy, trust, is_used | is_skipped)
+            if isinstance(scope.policy, LabelPolicy)
+            else RowRule(scope.policy, scope.fuser.cap, trust, is_used | is_skipped)
+        )
         self.pick: Callable[[list[Any]], Any] = lambda values: (
             [values[s] for s in program.signals] or [np.zeros(0, np.float32)]
         )
@@ -130,7 +134,7 @@ class Compiled:
         # NaN fails both comparisons, and bytes are searched much faster than `all` would.
         if 0 in (joined >= self._low).tobytes() or 0 in (joined <= self._high).tobytes():
             return False
-        return self.program.are_softmaxes(joined)
+        return self.program.are_probabilities(joined)
 
     def outside(self, joined: np.ndarray) -> list[int]:
         """Return the signals whose outputs may be far."""

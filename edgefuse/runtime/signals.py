@@ -52,10 +52,13 @@ class Signal:
             return
         n_own, fitted = len(config.classes_of(name)), signal_map.width if signal_map else None
         self._widths: tuple[int, ...] = (1,) if fitted == 1 else (2, 1) if n_own == 2 else (n_own,)
+        if config.multi_label and traits.per_class:
+            self._widths = (n_own,)
         if traits.has_gallery:
             self._widths = () if gallery is None else (gallery.vectors.shape[1],)
         # One number for two classes is widened, except a raw score that is fitted as it is.
         self._widens = traits.holds_prior or (traits.per_class and fitted == 2)
+        self._widens &= not config.multi_label
         self._screen = Screen(is_output=True) if self.model else reading_screen(self.spec, True)
         self._is_plain = not (self.model or gallery or self._screen != Screen(is_output=True))
         if self._is_plain and fitted:
