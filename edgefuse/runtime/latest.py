@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import QUALITY_SUFFIX, Config
+from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.runtime.nodes import Node, Result
-from edgefuse.runtime.readings import Lazy
+from edgefuse.runtime.readings import Lazy, as_check, as_quality, unknown_reading
 from edgefuse.runtime.row import Row
 from edgefuse.runtime.scheduler import clock_s
 from edgefuse.runtime.signals import Signal
@@ -27,67 +29,122 @@ class _Entry:
     reading: Any
     qualities: dict[str, float]  # by `NAME.quality`; they last as long as the reading
     taken_s: float
+    max_age_s: float | None = None  # in place of its signals' own
+
+    def has_expired(self, now_s: float, max_age_s: float | None) -> bool:
+        limit_s = self.max_age_s or max_age_s or DEFAULT_MAX_AGE_S
+        return self.reading is not None and now_s - self.taken_s > limit_s
 
 
 class Latest:
-    """Keeps one reading per name, and each node's result until one of its readings changes."""
+    """Keeps one reading per name, and each node's result until one of its readings changes.
 
-    def __init__(self, signals: Sequence[Signal], checks: Sequence[str]) -> None:
-        self._signals, self._checks = signals, checks
-        self._lock = threading.Lock()  # so that a reading is run once. `put` never waits for it
+    A runtime has one of its own. Any number more, such as one for each site, can share its models
+    through `Runtime.look`. A recording gives its own `clock`, in seconds.
+
+    Attributes
+    ----------
+    names : what `update` takes
+    group : whose `history` and kept model state these readings belong to
+    """
+
+    def __init__(
+        self, config: Config, signals: Sequence[Signal], clock: Callable[[], float] | None = None
+    ) -> None:
+        self._signals, self._clock, self._checks = signals, clock, frozenset(config.checks)
+        self._readings, self._quality_keys = config.readings, frozenset(config.quality_keys)
+        self.names = frozenset((*self._readings, *self._checks, *self._quality_keys))
+        self.group: str | None = None
+        self._lock = threading.Lock()  # so that a reading is run once. `update` never waits for it
         self._entries: dict[str, _Entry] = {}
         self._sources: dict[Node, list[_Entry | None]] = {}
         self._results: dict[Node, Result] = {}
         self._recalled: dict[int, np.ndarray | None] | None = None
 
-    def put(self, name: str, reading: Any, qualities: dict[str, float], age_s: float) -> None:
-        """Keep a reading, unless one that was taken later is already here."""
-        if isinstance(reading, np.ndarray | list):
-            reading = copy.copy(reading)  # a camera writes its next frame into the same buffer
-        elif callable(reading):
-            reading = Lazy(reading)
-        entry, last = _Entry(reading, qualities, clock_s() - age_s), self._entries.get(name)
-        if last is None or last.taken_s <= entry.taken_s:
+    def update(
+        self,
+        name: str,
+        reading: Any,
+        quality: float | None = None,
+        age_s: float = 0.0,
+        max_age_s: float | None = None,
+    ) -> None:
+        """Check a reading and keep it, unless one that was taken later is already here."""
+        if name in self._quality_keys:
+            return self._weigh(name, as_quality(name, reading))
+        if name not in self.names:
+            raise unknown_reading(name, (*self._readings, *self._checks))
+        if not isinstance(age_s, int | float | np.number) or not age_s >= 0:
+            raise ReadingError(f"age_s: got {age_s!r}; expected seconds, 0 or more.")
+        key = name + QUALITY_SUFFIX
+        qualities = {} if quality is None else {key: as_quality(key, quality)}
+        entry = _Entry(self._kept(name, reading), qualities, self._now_s() - age_s, max_age_s)
+        if (last := self._entries.get(name)) is None or last.taken_s <= entry.taken_s:
             self._entries[name] = entry
+        return None
 
-    def weigh(self, key: str, quality: float) -> None:
-        """Give the latest reading the quality `key`, which names it or a signal that takes it."""
-        takers = [s.node.readings for s in self._signals if key in s.quality_keys]
-        own = key.rpartition(".")[0]
-        for name in [own] if own in takers[0] else takers[0]:
-            entry = self._entries.setdefault(name, _Entry(None, {}, -np.inf))
-            entry.qualities = {**entry.qualities, key: quality}
+    def forget(self, keep: Collection[str] = ()) -> None:
+        """Drop every reading but those named."""
+        self._entries = {name: entry for name, entry in self._entries.items() if name in keep}
 
-    def adopt(self, other: Latest, names: Sequence[str]) -> None:
-        """Take over another's readings under `names`, with their ages."""
-        keys = {key for signal in self._signals for key in signal.quality_keys}
+    def adopt(self, other: Latest) -> None:
+        """Take over those of another's readings that have a use here, with their ages."""
+        self.group = other.group
         for name, entry in other._entries.copy().items():
-            if name in names:
-                qualities = {key: q for key, q in entry.qualities.items() if key in keys}
-                self._entries[name] = _Entry(entry.reading, qualities, entry.taken_s)
+            if name in self.names:
+                qualities = {k: q for k, q in entry.qualities.items() if k in self._quality_keys}
+                self._entries[name] = replace(entry, qualities=qualities)
 
     @contextmanager
     def taken(self, row_of: Callable[[dict[str, Any]], Row]) -> Iterator[Row]:
         """Lend a row of the readings now in force, and keep what is worked out for it."""
         with self._lock:
-            entries, now_s = self._entries.copy(), clock_s()
-            readings = {key: q for entry in entries.values() for key, q in entry.qualities.items()}
+            entries, now_s = self._entries.copy(), self._now_s()
+            readings: dict[str, Any] = {} if self.group is None else {"group": self.group}
+            if self._clock is not None:
+                readings["time"] = now_s
             for name, entry in entries.items():
-                if name not in self._checks or now_s - entry.taken_s <= DEFAULT_MAX_AGE_S:
+                readings |= entry.qualities
+                if not (name in self._checks and entry.has_expired(now_s, None)):
                     readings[name] = entry.reading
-            row = row_of(readings)
+            row, is_new = row_of(readings), False
             for signal in self._signals:
-                node, max_age_s = signal.node, signal.spec.max_age_s or DEFAULT_MAX_AGE_S
+                node = signal.node
                 sources = [entries.get(name) for name in node.readings]
-                if any(
-                    e and e.reading is not None and now_s - e.taken_s > max_age_s for e in sources
-                ):
+                if any(e and e.has_expired(now_s, signal.spec.max_age_s) for e in sources):
                     row.missing[signal.index], sources = reasons.EXPIRED, []
                 if sources != self._sources.get(node):
-                    self._sources[node], self._recalled = sources, None
+                    self._sources[node], is_new = sources, True
                     self._results.pop(node, None)
-            # Readings that history has had already must not count twice.
-            row.results, row.recalled = dict(self._results), self._recalled
+            row.results = dict(self._results)
+            if is_new:
+                self._recalled = None
+            else:  # history and the watch have had these readings already
+                row.recalled, row.lookout = self._recalled, None
             yield row
             self._results = {n: r for n, r in row.results.items() if r[1] not in _WORTH_RETRYING}
             self._recalled = row.recalled
+
+    def _now_s(self) -> float:
+        return (self._clock or clock_s)()
+
+    def _kept(self, name: str, reading: Any) -> Any:
+        """Return a reading as it is to be kept. Raises `ReadingError` for the wrong form."""
+        if reading is None or callable(reading):
+            return None if reading is None else Lazy(reading)
+        if name not in self._readings:
+            as_check(name, reading)
+        for signal in self._signals:
+            if name in signal.node.readings:
+                signal.node.validate(name, reading) if signal.model else signal.view(reading)
+        # A camera writes its next frame into the same buffer.
+        return copy.copy(reading) if isinstance(reading, np.ndarray | list) else reading
+
+    def _weigh(self, key: str, quality: float) -> None:
+        """Give the latest reading the quality `key`, which names it or a signal that takes it."""
+        takers = [s.node.readings for s in self._signals if key in s.quality_keys]
+        own = key.rpartition(".")[0]
+        for names in takers[:1]:  # `history` takes no reading
+            for name in [own] if own in names else names:
+                entry = self._entries.setdefault(name, _Entry(None, {}, -np.inf))
+                entry.qualities = {**entry.qualities, key: quality}

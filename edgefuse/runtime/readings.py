@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from edgefuse.config.values import truth
-from edgefuse.errors import ReadingError
+from edgefuse.errors import ReadingError, choices
 
 
 class Lazy:
@@ -32,6 +32,10 @@ class Lazy:
         if self._error is not None:
             raise self._error
         return self._value
+
+
+def unknown_reading(name: str, names: Iterable[str]) -> ReadingError:
+    return ReadingError(f"there is no reading named {name!r}. {choices(name, names)}")
 
 
 def as_numbers(reading: Any) -> np.ndarray | None:

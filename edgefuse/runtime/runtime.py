@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from edgefuse.artifact import Artifact
-from edgefuse.config.spec import QUALITY_SUFFIX, ROW_COLUMNS
-from edgefuse.errors import EdgefuseError, ReadingError, choices
+from edgefuse.config.spec import ROW_COLUMNS
+from edgefuse.errors import EdgefuseError, ReadingError
 from edgefuse.runtime.batch import Batch
 from edgefuse.runtime.block import Circumstances, Collector, Progress
 from edgefuse.runtime.decision import Decision
@@ -20,7 +20,7 @@ from edgefuse.runtime.latest import Latest
 from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.models import Overrides, open_signal_model
 from edgefuse.runtime.pipeline import Pipeline
-from edgefuse.runtime.readings import as_check, as_quality
+from edgefuse.runtime.readings import unknown_reading
 from edgefuse.runtime.row import Row
 from edgefuse.runtime.scheduler import Scheduler
 from edgefuse.runtime.scope import Scope, Scopes
@@ -96,7 +96,7 @@ class Runtime:
         self._readings, self._plain_keys = frozenset(config.readings), frozenset(self._names)
         self._quality_keys = frozenset(config.quality_keys)
         self._keys = frozenset((*self._names, *self._quality_keys, *ROW_COLUMNS, "id"))
-        self._latest = Latest(self.signals, config.checks)
+        self._latest = Latest(config, self.signals)
         self._is_closed = False
         self._log: Sink | None = None
         try:
@@ -133,19 +133,35 @@ class Runtime:
         called only if it is needed. The keys `NAME.quality`, `site`, `task`, and for `history`
         `time` (seconds) and `group`, may be given too.
         """
-        scope = self._scope if site is None and task is None else self._scope_for(site, task)
-        if self._is_closed:
-            raise _closed()
         if readings is None:
-            with self._latest.taken(partial(self._row, scope=scope)) as row:
-                self._pipeline.run(row)
+            decision = self.look(self._latest, site, task)
         else:
+            scope = self._scope if site is None and task is None else self._scope_for(site, task)
+            if self._is_closed:
+                raise _closed()
             row = self._row(readings, scope)
             self._pipeline.run(row)
-        decision = row.decision()
+            decision = row.decision()
         if self._log is not None:
             decision.id = self._log.record(decision)
         return decision
+
+    def look(self, latest: Latest, site: str | None = None, task: str | None = None) -> Decision:
+        """Decide on one stream's latest readings. It is logged only if it is given to `record`."""
+        if self._is_closed:
+            raise _closed()
+        with latest.taken(partial(self._row, scope=self._scope_for(site, task))) as row:
+            self._pipeline.run(row)
+        return row.decision()
+
+    def record(self, decision: Decision) -> None:
+        """Log a decision from `look`, which gives it its id."""
+        if self._log is not None:
+            decision.id = self._log.record(decision)
+
+    def guard_against_hangs(self) -> None:
+        """From now on, time out a model that has no `timeout_ms` if it takes far too long."""
+        self._scheduler.is_guarding = True
 
     async def decide_async(
         self,
@@ -167,25 +183,11 @@ class Runtime:
         `age_s` is how long ago the reading was taken. A wrong one is refused here, and the
         previous one stays. `NAME.quality` as the name sets the quality of the latest reading.
         """
-        if name in self._quality_keys:
-            return self._latest.weigh(name, as_quality(name, reading))
-        if name not in self._names:
-            raise self._unknown(name)
-        if not isinstance(age_s, int | float | np.number) or not age_s >= 0:
-            raise ReadingError(f"age_s: got {age_s!r}; expected seconds, 0 or more.")
-        key = name + QUALITY_SUFFIX
-        qualities = {} if quality is None else {key: as_quality(key, quality)}
-        if reading is not None and not callable(reading):
-            if name not in self._readings:
-                as_check(name, reading)
-            for signal in self.signals:
-                if name in signal.node.readings:
-                    signal.node.validate(name, reading) if signal.model else signal.view(reading)
-        return self._latest.put(name, reading, qualities, age_s)
+        self._latest.update(name, reading, quality, age_s)
 
     def take_over(self, previous: Runtime) -> None:
         """Carry on from another runtime's latest readings, as when a new artifact is swapped in."""
-        self._latest.adopt(previous._latest, self._names)
+        self._latest.adopt(previous._latest)
 
     def decide_batch(
         self,
@@ -255,13 +257,10 @@ class Runtime:
             default.task if task in (None, "") else str(task),
         )
 
-    def _unknown(self, name: str) -> ReadingError:
-        return ReadingError(f"there is no reading named {name!r}. {choices(name, self._names)}")
-
     def _refuse_unknown(self, names: Any) -> None:
         for name in names:
             if name not in self._keys:
-                raise self._unknown(name)
+                raise unknown_reading(name, self._names)
 
     def _columns(self, source: Any, scope: Scope) -> tuple[Any, int, Circumstances]:
         if isinstance(source, Mapping):

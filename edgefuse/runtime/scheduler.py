@@ -23,6 +23,9 @@ _TRIAL_DECISIONS = 7  # timed each way
 _DECISIONS_BETWEEN_TRIALS = 5000
 _WORTH_A_THREAD_S = 200e-6  # handing work to a thread and back takes a good part of this
 _CLEARLY_FASTER = 0.85
+_UNWINDING_S = 0.002  # for a run that has just been cancelled
+# With no `timeout_ms`, a guarded model gets a multiple of its last run's time, within these bounds.
+_PATIENCE, _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 4, 3.0, 30.0
 
 
 def clock_s() -> float:
@@ -33,7 +36,14 @@ def clock_s() -> float:
 
 
 class Scheduler:
-    """Gets each node's result. Threads start only when a node needs one."""
+    """Gets each node's result. Threads start only when a node needs one.
+
+    Attributes
+    ----------
+    is_guarding : whether every model runs on a thread, so that none can hang the caller
+    """
+
+    is_guarding = False
 
     def __init__(self, parallel: bool | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -77,7 +87,11 @@ class Scheduler:
                 while len(inline) > 1:
                     submit(inline.pop(0))
         for node in inline:
-            results[node] = self._noted(node, node.run(readings, shared))
+            if self.is_guarding and node.model is not None:
+                work = partial(node.run, readings, shared)
+                results[node] = self._noted(node, self._submit(node, work, perf_counter()).wait())
+            else:
+                results[node] = self._noted(node, node.run(readings, shared))
         for job in jobs:
             results[job.node] = self._noted(job.node, job.wait())
         if trial is not None:
@@ -98,8 +112,14 @@ class Scheduler:
             worker = self._workers.get(node)
             if worker is None or not worker.is_alive():  # threads do not survive a fork
                 worker = self._workers[node] = _Worker(node.name)
-        timeout_ms = node.spec.timeout_ms
-        job = _Job(node, work, None if timeout_ms is None else start_s + timeout_ms / 1000)
+        if node.spec.timeout_ms is not None:
+            job = _Job(node, work, start_s + node.spec.timeout_ms / 1000)
+        elif self.is_guarding:
+            # Left to finish, a model that is only slow earns a longer wait for its next run.
+            patience_s = min(max(_PATIENCE * worker.took_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
+            job = _Job(node, work, start_s + patience_s, start_s + _MOST_PATIENCE_S)
+        else:
+            job = _Job(node, work, None)
         worker.take(job)
         return job
 
@@ -137,11 +157,20 @@ class _Trial:
 
 
 class _Job:
-    """One node's work on one row, done by a worker."""
+    """One node's work on one row, done by a worker.
 
-    def __init__(self, node: Node, work: Callable[[], Result], deadline_s: float | None) -> None:
-        self.node, self._work, self._deadline_s = node, work, deadline_s
-        self.is_taken = False
+    No one waits for it past `deadline_s`. Its model is cancelled then, or from `cancel_s` if given.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        work: Callable[[], Result],
+        deadline_s: float | None,
+        cancel_s: float = 0.0,
+    ) -> None:
+        self.node, self._work, self._deadline_s, self._cancel_s = node, work, deadline_s, cancel_s
+        self.is_taken = self.was_cancelled = False
         self._result: Result = (None, reasons.TIMEOUT)
         self._error: Exception | None = None
         self.done = threading.Lock()
@@ -162,31 +191,52 @@ class _Job:
 
     def wait(self) -> Result:
         if self.is_taken and not self.done.acquire(timeout=self.time_left_s):
-            if self.node.model is not None:
-                self.node.model.cancel()
+            self.give_up()
             return None, reasons.TIMEOUT
         if self._error is not None:
             raise self._error
         return self._result
 
+    def give_up(self) -> None:
+        if self.node.model is not None and perf_counter() >= self._cancel_s:
+            self.was_cancelled = True
+            self.node.model.cancel()
+
 
 class _Worker(threading.Thread):
-    """Does one job at a time and queues none. As a daemon, it cannot hold up exit when stuck."""
+    """Does one job at a time and queues none. As a daemon, it cannot hold up exit when stuck.
+
+    Attributes
+    ----------
+    job : the one that it is doing
+    took_s : how long the last one took that ran to its end
+    """
 
     def __init__(self, node: str) -> None:
         super().__init__(name=f"edgefuse {node}", daemon=True)
         self.inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self.job: _Job | None = None
+        self.took_s = 0.0
         self._free = threading.Lock()
         self.start()
 
     def take(self, job: _Job) -> None:
-        job.is_taken = self._free.acquire(timeout=job.time_left_s)
+        """Start a job. While stuck on an earlier one, leave it to time out at once."""
+        if (earlier := self.job) is not None and earlier.time_left_s == 0:
+            if not earlier.was_cancelled:
+                earlier.give_up()
+            job.is_taken = self._free.acquire(timeout=_UNWINDING_S)
+        else:
+            job.is_taken = self._free.acquire(timeout=job.time_left_s)
         if job.is_taken:
+            self.job = job
             self.inbox.put(job)
 
     def run(self) -> None:
         while (job := self.inbox.get()) is not None:
+            start_s = perf_counter()
             job.run()
+            self.job, self.took_s = None, 0.0 if job.was_cancelled else perf_counter() - start_s
             self._free.release()
             job.done.release()
             del job  # or the last frame would stay in memory until the next

@@ -43,6 +43,41 @@ def test_a_slow_model_is_cancelled(tmp_path):
         assert runtime.decide({"slow": READING, "quick": READING}).missing == {"slow": "timeout"}
 
 
+def test_a_stuck_worker_is_not_waited_for_again(monkeypatch):
+    release, now_s = threading.Event(), time.perf_counter()
+    with runtime_of(pair(timeout_ms=20)) as runtime:
+        assert runtime.decide({"slow": release.wait}).missing["slow"] == "timeout"
+        runtime.nodes[0].spec.timeout_ms = 3_600_000
+        monkeypatch.setattr(scheduler, "perf_counter", lambda: now_s + 10)
+        assert runtime.decide({"slow": lambda: READING}).missing["slow"] == "timeout"
+    release.set()
+
+
+def test_a_guarded_model_that_is_only_slow_earns_a_longer_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "_LEAST_PATIENCE_S", 1e-4)
+    with runtime_of(pair(model=onnx_slow(tmp_path / "m.onnx", 2, 2, 200))) as runtime:
+        runtime.guard_against_hangs()
+        assert runtime.decide({"slow": READING}).missing["slow"] == "timeout"
+        while "slow" in runtime.decide({"slow": READING}).missing:
+            time.sleep(0.05)
+
+
+def test_streams_share_a_runtime_and_keep_their_own_readings_and_clocks():
+    runtime, now_s = runtime_of(pair(max_age_s=2)), 0.0
+    played, live = (
+        latest.Latest(runtime.artifact.config, runtime.signals, clock)
+        for clock in (lambda: now_s, None)
+    )
+    played.update("slow", READING)
+    played.update("quick", [0, 1], max_age_s=100)
+    live.update("slow", READING)
+    now_s = 90.0
+    assert runtime.look(played).missing == {"slow": "expired"}
+    assert runtime.look(live).missing == {"quick": "absent"}
+    live.forget()
+    assert runtime.look(live).action == runtime.decide().action == "abstain"
+
+
 def test_a_stuck_signal_does_not_hold_up_exit():
     code = f"""import time, edgefuse
 runtime = edgefuse.load(edgefuse.fit({pair(timeout_ms=10)!r}))
