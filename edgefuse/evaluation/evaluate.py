@@ -131,14 +131,14 @@ class _Trial:
             Scopes(runtime.artifact),
             runtime.exits_early,
         )
-        self._timeless = replace(circumstances, time=None)
+        self._timeless, self._watches = replace(circumstances, time=None), runtime.watches
         self._kinds = [spec.kind for spec in self.artifact.config.signals.values()]
         self.recalled = (
             self.decided(outputs, circumstances).outputs
             if self.artifact.config.has_history
             else outputs
         )
-        config, self._watches = self.artifact.config, runtime.watches
+        config = self.artifact.config
         self._raw = raw_fuser(
             config, [m.width for m in self.artifact.fuser.maps], self.artifact.galleries
         )

@@ -57,9 +57,9 @@ def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRang
         return None
     low, high = max(float(x.min()), -UNBOUNDED / 8), min(float(x.max()), UNBOUNDED / 8)
     span = min(float(np.ptp(x, axis=1).max()), high - low) if traits.is_log_odds else high - low
-    if not span > 1e-6 * max(abs(low), abs(high), 1e-20):
-        return None
-    slack = rounded(span / 2 * margin(len(x)))
+    if not min(span, np.ptp(x, axis=0).max()) > 1e-6 * max(abs(low), abs(high), 1e-20):
+        return None  # one that never varied says nothing of how far it can
+    slack = rounded(span * margin(len(x)))
     if traits.is_log_odds:
         middle, half = rounded((low + high) / 2, span), rounded(span / 2)
         is_widened = x.shape[1] == 2 and not x[:, 0].any()

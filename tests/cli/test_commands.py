@@ -62,7 +62,7 @@ def test_each_line_is_answered_as_it_comes_and_a_bad_one_costs_only_itself(folde
     pipe = subprocess.PIPE
     with subprocess.Popen([*EDGEFUSE, "run", folder / "a.efz"], stdin=pipe, stdout=pipe) as child:
         answers = []
-        for line in (b'{"s0": [0, 30, 0, 0]}', b"{oops", b'{"s9": 1}', b'{"s0": [1]}', b"{}"):
+        for line in (b'{"s0": [0, 20, 0, 0]}', b"{oops", b'{"s9": 1}', b'{"s0": [1]}', b"{}"):
             child.stdin.write(line + b"\n")
             child.stdin.flush()
             answers.append(json.loads(child.stdout.readline()))

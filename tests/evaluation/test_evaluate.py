@@ -56,7 +56,8 @@ def test_a_bad_site_and_a_lost_class_do_not_hide_in_the_average(artifact):
     result = edgefuse.evaluate(artifact, data)
     assert result.sites["a"].fused.ece < 0.03 and result.sites["b"].fused.ece > 0.5
     assert "does not hold for 'b'" in " ".join(result.verdict) and list(result.tasks) == ["t"]
-    data["s0"][:, 3] = -99
+    for name in ("s0", "s1", "s2"):
+        data[name][:, 3] = data[name].min(axis=1) - 1
     result = edgefuse.evaluate(artifact, data)
     assert result.classes["c3"].recall == 0 and "'c3' get their label" in " ".join(result.verdict)
 

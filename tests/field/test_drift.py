@@ -69,7 +69,7 @@ def test_shifts_show_with_no_labels(fitted, log):
 
 def test_the_alarm_runs_live(fitted, log):
     data, monitor, alarms = knocked(600, 1), LiveMonitor(log), []
-    with edgefuse.load(fitted, log=log) as runtime:
+    with edgefuse.load(fitted, log=log, watch=False) as runtime:
         for i, label in enumerate(data["label"]):
             if (decision := runtime.decide(row_of(data, i))).action == "ask":
                 alarms.append(monitor.feedback(decision.id, "corrected", f"c{label}"))

@@ -49,7 +49,7 @@ def test_an_uncertified_set_asks():
     artifact = edgefuse.fit(
         config | {"decision": {"max_error": 0.1}}, data | {"group": np.arange(1500) % 9}
     )
-    sure = {name: [30, 0, 0, 0] for name in config["signals"]}
+    sure = {name: [20, 0, 0, 0] for name in config["signals"]}
     decisions = [edgefuse.load(artifact).decide(dict(list(sure.items())[n:])) for n in (0, 2, 3)]
     assert [d.action for d in decisions] == ["act", "act", "ask"]
     assert "not certified" in decisions[2].reason and "worst group" in artifact.rules[""].summary
@@ -111,7 +111,7 @@ def test_rules_by_task_and_by_class():
 def test_blocks_say_why():
     config, data = problem()
     runtime = runtime_of(config | {"decision": {"block_below": 0.5, "checks": ["door"]}}, data)
-    sure = {"s0": [30, 0, 0, 0]}
+    sure = {"s0": [20, 0, 0, 0]}
     rows = [sure | {"door": True}, sure | {"door": "false"}, sure, {"s0": [0, 0, 0, 0], "door": 1}]
     expected = [
         None,
@@ -147,7 +147,7 @@ def test_early_exit_saves_time_within_its_budget():
         == (early.label_indexes == test["label"]).mean()
     )
     decision = edgefuse.load(artifact).decide(
-        {"s1": [40, 0, 0, 0], "s3": lambda: pytest.fail("it was read")}
+        {"s1": [30, 0, 0, 0], "s3": lambda: pytest.fail("it was read")}
     )
     assert decision.missing == {"s0": "absent", "s2": "absent", "s3": "skipped"}
 
