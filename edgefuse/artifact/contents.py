@@ -247,7 +247,9 @@ class Artifact:
         for (name, signal), signal_map in zip(config.signals.items(), fuser.maps, strict=True):
             files = {signal.model, *(place.model for place in signal.place)} - {None}
             width = 0 if signal.traits.is_category else len(config.classes_of(name))
-            if signal.traits.has_gallery:
+            if signal.traits.is_value:
+                width = 1
+            elif signal.traits.has_gallery:
                 width, _ = self.galleries[name].vectors.shape
             fits = signal_map.width == width or (signal_map.width, width) == (1, 2)
             fits &= not signal.traits.is_memory or signal.half_life_s is not None

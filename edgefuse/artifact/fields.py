@@ -50,6 +50,8 @@ ADDED_IN_2: dict[str, Any] = {
     "Artifact.health": None,
     "Fuser.multi_label": False,
     "SignalMap.odds": False,
+    "SignalMap.knots": None,
+    "SignalMap.heights": None,
     "Rule.bands": None,
     "ExitPlan.multi_label": False,
 }

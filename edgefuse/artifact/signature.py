@@ -24,7 +24,7 @@ def signature(artifact: Artifact, name: str) -> int:
     columns = config.classes_of(name) if gallery is None else gallery.vectors.round(2)
     model = sorted(artifact.models[spec.model].sha256.values()) if spec.model else None
     inputs = _input(spec.input), {key: _input(one) for key, one in spec.inputs.items()}
-    meaning = spec.kind, model, *inputs, spec.output, None if spec.traits.is_category else columns
+    meaning = spec.kind, model, *inputs, spec.output, None if spec.traits.is_learnt else columns
     return zlib.crc32(json.dumps(to_plain(meaning)).encode())
 
 

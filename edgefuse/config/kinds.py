@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["logits", "probabilities", "scores", "embedding", "category", "history"]
+Kind = Literal["logits", "probabilities", "scores", "embedding", "value", "category", "history"]
 
 
 class Traits(NamedTuple):
@@ -17,8 +17,14 @@ class Traits(NamedTuple):
     is_log_odds: bool = False  # only the differences between its columns mean anything
     can_match: bool = False  # low values for every class speak for the `unknown` one
     is_category: bool = False  # it is a name, not numbers
+    is_value: bool = False  # it is one number, however many classes there are
     has_gallery: bool = False  # it is a vector, replaced by its similarity to enrolled examples
     is_memory: bool = False  # it takes no reading: it recalls what the other signals said
+
+    @property
+    def is_learnt(self) -> bool:
+        """Whether it says nothing about any class until rows give it a meaning."""
+        return self.is_category or self.is_value
 
 
 _BELIEF = ("model", "classes", "trained_prior")
@@ -27,6 +33,7 @@ KINDS: dict[Kind, Traits] = {
     "probabilities": Traits(_BELIEF, per_class=True, holds_prior=True, is_probability=True),
     "scores": Traits(("model", "classes"), per_class=True, can_match=True),
     "embedding": Traits(("model", "gallery"), can_match=True, has_gallery=True),
+    "value": Traits(("model",), is_value=True),
     "category": Traits(("period",), is_category=True),
     "history": Traits(("half_life_s",), is_log_odds=True, is_memory=True),
 }

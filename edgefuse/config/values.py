@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ def category_key(value: Any) -> str:
     if math.isnan(number):
         return ""
     return str(int(number)) if number.is_integer() and abs(number) < 1e15 else pointed
+
+
+def as_truths(keys: Sequence[str]) -> list[str] | None:
+    """Spell a category's keys as "1" and "0" if it is a yes or no, which may also be unknown."""
+    if not all(key in TRUTH_WORDS or key in NO_READING_WORDS for key in keys):
+        return None
+    return [str(int(TRUTH_WORDS[key])) if key in TRUTH_WORDS else key for key in keys]
 
 
 def category_keys(values: np.ndarray) -> np.ndarray:

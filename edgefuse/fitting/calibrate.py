@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from edgefuse.fitting.categories import Counts, Smoothing
+from edgefuse.fitting.categories import Smoothing
 from edgefuse.fitting.face_value import UnfittedSignal
 from edgefuse.fitting.loss import LogLoss, by_class, clearly_better, row_losses
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.scaling import class_basis, fit_scaling
+from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.screen import LARGEST
 from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
@@ -30,13 +31,14 @@ _LEAST_CURVE_GAIN = 0.03  # a curve on logits costs the runtime its single matri
 class Form:
     """What was chosen for a signal. It is kept for every fold."""
 
-    name: Literal["none", "temperature", "platt", "isotonic", "table"]
+    name: Literal["none", "temperature", "platt", "isotonic", "table", "curves"]
     zero: float | None = None
     stiffness: float = _STIFFNESSES[1]
     smoothing: Smoothing | None = None
 
     def __str__(self) -> str:
         words = {"platt": "Platt", "isotonic": "smoothed isotonic", "table": "shrunk table"}
+        words["curves"] = "a smooth curve for each class"
         return words.get(self.name, self.name) + (f", zero as {self.zero:.0e}" if self.zero else "")
 
 
@@ -54,8 +56,9 @@ def choose_form(signal: UnfittedSignal, rows: Rows, log_prior: np.ndarray) -> Fo
     """Settle what the config leaves open, by cross-validation where forms differ in size."""
     wanted, x = signal.spec.calibrator, rows.outputs.values[signal.index]
     traits = signal.spec.traits
-    if traits.is_category:
-        return Form("table", smoothing=Counts(signal, rows).choose(log_prior))
+    if traits.is_learnt:
+        smoothing = counts_of(signal, rows).choose(log_prior)
+        return Form("curves" if traits.is_value else "table", smoothing=smoothing)
     if wanted == "none":
         return Form("none")
     is_plain = wanted == "temperature" or traits.has_gallery or traits.is_memory
@@ -78,7 +81,7 @@ def calibrate(signal: UnfittedSignal, form: Form, rows: Rows, log_prior: np.ndar
     """Fit one signal, holding the log prior as a fixed offset."""
     x, nothing = rows.outputs.values[signal.index], np.zeros(len(log_prior), np.float32)
     if form.smoothing is not None:
-        return Calibration(Counts(signal, rows).map(form.smoothing), 1.0, nothing)
+        return Calibration(counts_of(signal, rows).map(form.smoothing), 1.0, nothing)
     if form.name == "none":
         return Calibration(signal.map, *signal.face_value(log_prior))
     signal_map = replace(signal.map, zero=form.zero or signal.map.zero)

@@ -95,7 +95,7 @@ class ClassTerms:
                 x, own = np.zeros((features.n_rows, 0), np.float32), np.full((1, 1), _OFFSET_SIZE)
             else:
                 given = features.present[:, s]
-                if is_rich and self._maps[s].table is None:
+                if is_rich and not fit.signals[s].spec.traits.is_learnt:
                     self._maps[s] = replace(self._maps[s], shares=fit.calibrations[s].scale)
                 x = np.where(given[:, None], x, np.float32(0))
                 x = SignalMap(n_classes, shares=self._maps[s].shares).features(x)

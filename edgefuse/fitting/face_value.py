@@ -114,12 +114,13 @@ def _describe(
     config: Config, s: int, name: str, width: int, gallery: Gallery | None, index: dict[str, int]
 ) -> UnfittedSignal:
     spec, n_classes = config.signals[name], len(index)
-    if spec.traits.is_category:
-        # With no rows to learn from, every value is one that has not been seen.
-        table = np.zeros((0, n_classes), np.float32)
-        return UnfittedSignal(
-            s, spec, SignalMap(0, table=table), np.ones(n_classes, bool), None, None
-        )
+    if spec.traits.is_learnt:
+        # With no rows to learn from, a category is unseen and a value's curves are level.
+        level = np.zeros((1, n_classes), np.float32)
+        signal_map = SignalMap(0, table=level[:0])
+        if spec.traits.is_value:
+            signal_map = SignalMap(1, knots=np.zeros(1, np.float32), heights=level)
+        return UnfittedSignal(s, spec, signal_map, np.ones(n_classes, bool), None, None)
 
     names = config.classes_of(name)
     columns = np.array([index.get(own, -1) for own in names])  # -1 for a removed class

@@ -68,8 +68,15 @@ def by_class(x: np.ndarray) -> np.ndarray:
 
 
 def row_losses(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return each row's log loss for log-odds (rows, classes)."""
+    """Return each row's log loss for log-odds (rows, classes), summed if it has several labels."""
+    if labels.ndim > 1:
+        return np.nansum(binary_losses(scores, labels), axis=1)
     return log_sum_exp(scores)[:, 0] - scores[np.arange(len(labels)), labels]
+
+
+def binary_losses(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the log loss of each of the log-odds, against labels from 0 to 1."""
+    return np.log1p(np.exp(-np.abs(scores))) + np.maximum(scores, 0) - labels * scores
 
 
 def clearly_better(

@@ -46,7 +46,9 @@ class Setup:
         widths = []
         for s, (name, spec) in enumerate(self.config.signals.items()):
             width = 0 if spec.traits.is_category else len(self.config.classes_of(name))
-            if spec.traits.has_gallery:
+            if spec.traits.is_value:
+                width = 1
+            elif spec.traits.has_gallery:
                 width = len(self.galleries[name].classes)
             elif (
                 spec.traits.per_class

@@ -10,12 +10,12 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, calibrate
-from edgefuse.fitting.categories import Counts
 from edgefuse.fitting.face_value import UnfittedSignal, build_fuser
 from edgefuse.fitting.loss import LogLoss
 from edgefuse.fitting.overlap import fit_overlap
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import Rows, SignalDropout, smoothed_log_prior
+from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs
@@ -61,7 +61,7 @@ class PlainFit:
         for signal, form, fitted in zip(self.signals, self.forms, self.calibrations, strict=True):
             x = rows.outputs.values[signal.index]
             if x is not None and form.smoothing is not None:
-                features.append(Counts(signal, rows).held_out(form.smoothing))
+                features.append(counts_of(signal, rows).held_out(form.smoothing))
             else:
                 with np.errstate(all="ignore"):
                     features.append(None if x is None else fitted.map.features(x))

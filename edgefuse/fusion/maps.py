@@ -10,7 +10,7 @@ from itertools import repeat
 
 import numpy as np
 
-from edgefuse.config.values import TRUTH_WORDS
+from edgefuse.config.values import TRUTH_WORDS, as_truths
 from edgefuse.fusion.screen import Screen
 from edgefuse.fusion.shapes import is_index, is_real, need
 from edgefuse.fusion.softmax import by_column, log_softmax, softmax
@@ -42,6 +42,8 @@ class SignalMap:
         For a category: the evidence of each value seen in fitting.
     period : float
         For a cyclic category: `table` holds evenly spaced points of the cycle, the first at 0.
+    knots, heights : float arrays (knots,) and (knots, features)
+        For a value: the points of a piecewise-linear curve for each feature, level beyond its ends.
     take : int array (features,)
         The column that each feature is copied from; -1 gives 0.
     shares : float
@@ -59,6 +61,8 @@ class SignalMap:
     take: np.ndarray | None = None
     shares: float | None = None
     odds: bool = False
+    knots: np.ndarray | None = None
+    heights: np.ndarray | None = None
 
     @property
     def n_inputs(self) -> int:
@@ -68,6 +72,8 @@ class SignalMap:
     @property
     def n_columns(self) -> int:
         """How many columns `take` chooses from."""
+        if self.heights is not None:
+            return self.heights.shape[1]
         return self.n_inputs if self.owners is None else int(self.owners.max()) + 1
 
     @property
@@ -88,7 +94,8 @@ class SignalMap:
     @property
     def form(self) -> tuple[object, ...]:
         """Equal for maps that have the same steps, and so can run as one."""
-        layout = (None if x is None else x.tobytes() for x in (self.owners, self.take))
+        shared = (self.owners, self.take, self.knots, self.heights)
+        layout = (None if x is None else x.tobytes() for x in shared)
         steps = (self.zero, self.sharpness, self.curve, self.shares)
         return self.n_inputs, self.odds, *layout, *(step is None for step in steps)
 
@@ -143,14 +150,20 @@ class SignalMap:
             need(
                 self.curve.size > 0 and bool((np.diff(self.curve[0]) > 0).all()), "a curve's knots"
             )
+        need((self.knots is None) == (self.heights is None), "a value's curves")
+        if self.knots is not None and self.heights is not None:
+            need(self.width == 1 and is_real(self.knots, 1) and is_real(self.heights, 2), "a value")
+            is_rising = bool((self.knots[1:] > self.knots[:-1]).all())
+            need(is_rising and len(self.heights) == len(self.knots) > 0, "a value's knots")
         need(self.take is None or is_index(self.take, -1, self.n_columns), "a map's columns")
 
     @cached_property
     def _index(self) -> dict[str, int]:
         index = {value: i for i, value in enumerate(self.values)}
-        meanings = {TRUTH_WORDS.get(value): i for value, i in index.items()}
-        if None not in meanings and len(meanings) == len(index):  # ON is true, and true is on
-            return {word: meanings[t] for word, t in TRUTH_WORDS.items() if t in meanings}
+        meant = {key: i for i, key in enumerate(as_truths(self.values) or ())}
+        if len(meant) == len(index):  # ON is true, and true is on
+            spelt = {word: meant.get(str(int(value))) for word, value in TRUTH_WORDS.items()}
+            index |= {word: i for word, i in spelt.items() if i is not None}
         return index
 
 
@@ -177,6 +190,8 @@ def feature_steps(maps: Sequence[SignalMap]) -> list[Step]:
         steps.append(
             _piecewise_linear([m.curve for m in maps if m.curve is not None], first.n_columns)
         )
+    if first.knots is not None and first.heights is not None:
+        steps.append(_curves(first.knots, first.heights))
     if (take := first.take) is not None:
         is_taken = (take >= 0).astype(np.float32)
         steps.append(lambda x: x[..., take] * is_taken)
@@ -193,6 +208,16 @@ def _best_of_each(owners: np.ndarray) -> Step:
     if len(starts) == len(owners):
         return lambda x: x[..., columns]
     return lambda x: np.maximum.reduceat(x[..., columns], starts, axis=-1)
+
+
+def _curves(knots: np.ndarray, heights: np.ndarray) -> Step:
+    """Follow one value along a curve for each feature, as a sum of ramps."""
+    starts, lowest = knots.astype(np.float32), heights[0].astype(np.float32)
+    # A last ramp that does not rise, so that a single knot needs no case of its own.
+    spans = np.append(np.diff(starts), np.float32(1))
+    rises = np.diff(heights, axis=0, append=heights[-1:]).astype(np.float32)
+    zeros = np.zeros_like(spans)
+    return lambda x: (np.minimum(np.maximum(x - starts, zeros), spans) / spans) @ rises + lowest
 
 
 def _piecewise_linear(curves: Sequence[np.ndarray], width: int) -> Step:

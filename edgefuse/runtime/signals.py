@@ -52,8 +52,8 @@ class Signal:
             return
         n_own, fitted = len(config.classes_of(name)), signal_map.width if signal_map else None
         self._widths: tuple[int, ...] = (1,) if fitted == 1 else (2, 1) if n_own == 2 else (n_own,)
-        if config.multi_label and traits.per_class:
-            self._widths = (n_own,)
+        if traits.is_value or (config.multi_label and traits.per_class):
+            self._widths = (1 if traits.is_value else n_own,)
         if traits.has_gallery:
             self._widths = () if gallery is None else (gallery.vectors.shape[1],)
         # One number for two classes is widened, except a raw score that is fitted as it is.
@@ -133,7 +133,7 @@ class Signal:
         if self.spec.traits.has_gallery:
             return f"{self._widths[0]} numbers, like its gallery" if self._widths else "a vector"
         if self._widths == (1,):
-            return "1 number, as in fitting"
+            return "1 number" if self.spec.traits.is_value else "1 number, as in fitting"
         either = ", or 1 for the second class" if len(self._widths) == 2 else ""
         return f"{self._widths[0]} numbers, one per class{either}"
 

@@ -76,3 +76,15 @@ def test_numbers_as_labels(classes, given, indexes):
 def test_integers_that_could_be_names_or_indexes_are_refused(classes):
     with pytest.raises(edgefuse.DataError, match=r"could mean .* or be the index"):
         read_data({"x": [0, 0], "label": np.array([0, 1])}, config_of(classes), labelled=True)
+
+
+@pytest.mark.parametrize(
+    "fitted", [[True, False], ["on", "off", "unknown"], ["ON", "OFF", "NA", "true", "false"]]
+)
+def test_a_yes_or_no_category_is_known_in_any_spelling(fitted):
+    config = {"classes": ["in", "out"], "signals": {"door": "category"}}
+    labels = ["in" if str(word).lower() in ("true", "on") else "out" for word in fitted]
+    runtime = edgefuse.load(edgefuse.fit(config, {"door": fitted * 20, "label": labels * 20}))
+    words = ["ON", "yes", True, "OFF", "No", 0]
+    assert [runtime.decide({"door": word}).label for word in words] == ["in"] * 3 + ["out"] * 3
+    assert list(runtime.decide_batch({"door": words}).labels) == ["in"] * 3 + ["out"] * 3
