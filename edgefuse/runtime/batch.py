@@ -188,14 +188,15 @@ class Batch:
             self.confidences,
             self.actions,
             self.reasons,
+            *self._sites_and_tasks(),
             *self.missing.values(),
         )
         unsure = self._names(~self.acted) if self.multi_label else iter(())
-        for id, label, confidence, action, reason, *why in zip(
+        for id, label, confidence, action, reason, site, task, *why in zip(
             ids, *(column.tolist() for column in columns), strict=True
         ):
             missing = {n: w for n, w in zip(self.missing, why, strict=True) if w is not None}
-            rest = confidence, action, reason, missing, self.calibrated
+            rest = confidence, action, reason, missing, self.calibrated, site, task
             if self.multi_label:
                 yield record(id, None, *rest) | {"labels": label, "unsure": next(unsure)}
             else:
@@ -206,11 +207,21 @@ class Batch:
         if self.multi_label:
             return "".join(json.dumps(fields) + "\n" for fields in self.records())
         template = _templates(tuple(self.missing), self.calibrated, self.ids is not None)
-        columns = (self.labels, self.actions, self.reasons, *self.missing.values())
+        scopes = self._sites_and_tasks()
+        columns = (self.labels, self.actions, self.reasons, *scopes, *self.missing.values())
         numbers = self.confidences.tolist()
         if self.ids is not None:
             numbers = [x for pair in zip(self.ids.tolist(), numbers, strict=True) for x in pair]
         return "".join(map(template, *(column.tolist() for column in columns))) % tuple(numbers)
+
+    def _sites_and_tasks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's site, and its task as the config spells it, both (rows,)."""
+        sites, tasks = self.circumstances.site, self.circumstances.task
+        if not isinstance(tasks, str):
+            names, index = np.unique(tasks, return_inverse=True)
+            spelt = map(self._scopes.artifact.config.task_named, names.tolist())
+            tasks = np.array(list(spelt), object)[index]
+        return np.broadcast_to(sites, len(self)), np.broadcast_to(tasks, len(self))
 
     def _names(self, marked: np.ndarray) -> Iterator[list[str]]:
         """Yield the classes that are marked on each row of bool (rows, classes)."""
@@ -267,9 +278,11 @@ class Batch:
 @lru_cache(16)
 def _templates(signals: tuple[str, ...], calibrated: bool, has_ids: bool) -> Callable[..., str]:
     @lru_cache(4096)
-    def template(label: str | None, action: str, reason: str | None, *why: str | None) -> str:
+    def template(
+        label: str | None, action: str, reason: str | None, site: str, task: str, *why: str | None
+    ) -> str:
         missing = {name: w for name, w in zip(signals, why, strict=True) if w is not None}
-        text = json.dumps(record(None, label, 0.0, action, reason, missing, calibrated))
+        text = json.dumps(record(None, label, 0.0, action, reason, missing, calibrated, site, task))
         text = text.replace("%", "%%").replace('"confidence": 0.0', '"confidence": %.7f', 1)
         return ('{"id": %d, ' + text[1:] if has_ids else text) + "\n"
 

@@ -130,7 +130,7 @@ class Decision:
     def to_dict(self) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""
         verdict = self.label, self.confidence, self.action, self.reason
-        fields = record(self.id, *verdict, self.missing, self.calibrated)
+        fields = record(self.id, *verdict, self.missing, self.calibrated, self.site, self.task)
         if self.multi_label:
             unsure = [name for name, action in self.actions.items() if action != "act"]
             fields |= {"labels": self.labels, "unsure": unsure}
@@ -167,8 +167,11 @@ def record(
     reason: str | None,
     missing: dict[str, str],
     calibrated: bool,
+    site: str,
+    task: str,
 ) -> dict[str, Any]:
     """Return a decision as JSON-ready data."""
     fields: dict[str, Any] = {} if id is None else {"id": id}
     fields |= {"label": label, "confidence": round(confidence, 7), "action": action}
-    return fields | {"reason": reason, "missing": missing, "calibrated": calibrated}
+    fields |= {"reason": reason, "missing": missing, "calibrated": calibrated}
+    return fields | {key: name for key, name in (("site", site), ("task", task)) if name}

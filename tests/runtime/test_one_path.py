@@ -122,6 +122,7 @@ def test_every_path_gives_the_same_decision(seed, tmp_path):
 
     warm, handler = edgefuse.load(path), MessageHandler(edgefuse.load(path))
     expected = [warm.decide(row).to_dict() for row in rows]
+    assert {record.get("task") for record in expected} == {None, "unlock"}
     assert len({str(record["missing"]) for record in expected}) > 3
     for how, found in {
         "a new runtime": map(fresh, rows[:12]),
