@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.api import enroll, evaluate, feedback, fit, load, monitor, profile, recalibrate
+from edgefuse.api import (
+    compare,
+    enroll,
+    evaluate,
+    feedback,
+    fit,
+    load,
+    monitor,
+    profile,
+    recalibrate,
+)
 from edgefuse.errors import (
     ArtifactError,
     ConfigError,
@@ -34,6 +44,7 @@ __all__ = [
     "ReadingError",
     "Runtime",
     "__version__",
+    "compare",
     "enroll",
     "evaluate",
     "feedback",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.errors import DataError, LogError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from edgefuse.field.log import AuditLog
     from edgefuse.fitting.correction import Recalibration
     from edgefuse.profiling.result import Profile
+    from edgefuse.report.comparison import ComparisonReport
     from edgefuse.report.evaluation import EvaluationReport
     from edgefuse.report.monitoring import MonitoringReport
     from edgefuse.report.profile import ProfileReport
@@ -111,21 +112,42 @@ def evaluate(
     *,
     bins: int = 15,
     equal_mass: bool = False,
+    positive: str | Sequence[str] | None = None,
     profile: Profile | FilePath | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> EvaluationReport:
     """Score an artifact on labelled rows: calibration, each signal's lift, and the rivals.
 
-    `profile` gives the lift table measured costs; without one, models are timed here.
-    `options` are those of `load`.
+    `positive` names the classes to be found, such as the defects; by default, those that the rule
+    guards or that are rare. `profile` gives the lift table measured costs; without one, models are
+    timed here. `options` are those of `load`.
     """
-    from edgefuse.evaluation.evaluate import evaluate_runtime
+    from edgefuse.evaluation.evaluate import Options, evaluate_runtime
     from edgefuse.report.evaluation import EvaluationReport
 
     with load(artifact, **options) as runtime:
-        found = evaluate_runtime(runtime, data, bins, equal_mass, _measured(profile), progress)
-    return EvaluationReport(**vars(found))
+        chosen = Options(bins, equal_mass, positive, _measured(profile))
+        return EvaluationReport(**vars(evaluate_runtime(runtime, data, chosen, progress)))
+
+
+def compare(
+    old: ArtifactSource,
+    new: ArtifactSource,
+    data: Any,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> ComparisonReport:
+    """Decide with two artifacts on the same labelled rows. `.worse` says if `new` clearly is.
+
+    `options` are those of `load`.
+    """
+    from edgefuse.evaluation.compare import compare_runtimes
+    from edgefuse.report.comparison import ComparisonReport
+
+    with load(old, **options) as before, load(new, **options) as after:
+        return ComparisonReport(**vars(compare_runtimes(before, after, data, progress)))
 
 
 def profile(

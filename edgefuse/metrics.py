@@ -42,6 +42,42 @@ class Reliability:
         return float(np.nanmax(np.abs(self.claimed - self.observed)))
 
 
+@dataclass
+class Ranking:
+    """What is flagged as a threshold falls: the ROC and precision-recall curves.
+
+    Attributes
+    ----------
+    thresholds : (steps,), each distinct probability, the highest first
+    true_positives, false_positives : (..., steps), the weight of each at or over the threshold
+    """
+
+    thresholds: np.ndarray
+    true_positives: np.ndarray
+    false_positives: np.ndarray
+
+    @property
+    def sensitivity(self) -> np.ndarray:
+        return self.true_positives / self.true_positives[..., -1:]
+
+    @property
+    def false_positive_rate(self) -> np.ndarray:
+        return self.false_positives / self.false_positives[..., -1:]
+
+    @property
+    def precision(self) -> np.ndarray:
+        return self.true_positives / np.maximum(self.true_positives + self.false_positives, 1e-300)
+
+    @property
+    def auroc(self) -> np.ndarray:
+        heights = self.sensitivity - np.diff(self.sensitivity, prepend=0) / 2
+        return (np.diff(self.false_positive_rate, prepend=0) * heights).sum(axis=-1)
+
+    @property
+    def average_precision(self) -> np.ndarray:
+        return (np.diff(self.sensitivity, prepend=0) * self.precision).sum(axis=-1)
+
+
 def accuracy(
     probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
 ) -> float:
@@ -104,6 +140,34 @@ def reliability(
     counts, claims, hits = (np.bincount(index, mass * x, bins) for x in (1, claimed, truth))
     size = np.where(counts > 0, counts, np.nan)
     return Reliability(edges, counts, claims / size, hits / size)
+
+
+def auroc(probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> float:
+    """The area under the ROC curve of the second of two classes. Ties count half."""
+    return float(ranking(probabilities, labels, weights).auroc)
+
+
+def average_precision(
+    probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+) -> float:
+    """The area under the precision-recall curve, as a sum of steps, as in scikit-learn."""
+    return float(ranking(probabilities, labels, weights).average_precision)
+
+
+def ranking(
+    probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+) -> Ranking:
+    """Rank the rows by the probability of the second of two classes."""
+    table, truth = _table(probabilities, labels)
+    if table.shape[1] != 2 or truth.min() == truth.max():
+        raise DataError(
+            "a ROC curve needs two classes, and rows of both. For class k of several, give "
+            "probabilities[:, k] and labels == k."
+        )
+    values, index = np.unique(table[:, 1], return_inverse=True)
+    mass = np.ones(len(truth)) if weights is None else np.asarray(weights, np.float64)
+    flagged = (np.bincount(index, mass * x)[::-1].cumsum() for x in (truth, 1 - truth))
+    return Ranking(values[::-1], *flagged)
 
 
 def bin_rows(claimed: np.ndarray, bins: int, equal_mass: bool) -> tuple[np.ndarray, np.ndarray]:

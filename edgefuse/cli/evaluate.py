@@ -18,6 +18,12 @@ from edgefuse.cli import options, show
     "--bins", type=int, default=15, show_default=True, help="For ECE, MCE and the diagrams."
 )
 @click.option("--equal-mass", is_flag=True, help="Give the bins equal counts, not equal widths.")
+@click.option(
+    "--positive",
+    multiple=True,
+    metavar="CLASS",
+    help="A class to be found. Default: those that the rule guards, or that are rare.",
+)
 @options.profile_file
 @options.loading
 def command(

@@ -2,27 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from edgefuse.config.spec import Config
-from edgefuse.evaluation.result import Lift
-from edgefuse.evaluation.scores import Resampler, RowScores
+from edgefuse.evaluation.actions import answer_costs
+from edgefuse.evaluation.answers import Answers
+from edgefuse.evaluation.intervals import widening
+from edgefuse.evaluation.result import Lift, SignalScores
+from edgefuse.evaluation.trial import Trial
+from edgefuse.fitting.early_exit import time_ms
+from edgefuse.fusion.outputs import any_in_row
+from edgefuse.runtime import Runtime
 
-_LEAST_ROWS = 50
+Measured = Mapping[str, tuple[float, float | None, float | None]]  # by signal: ms, MB and mJ
+_LEAST_ROWS, _LEAST_POSITIVES = 50, 10
 # A rise in log loss, as (nats, share of the loss): the larger of the two applies.
-_WORTH_KEEPING, _NEGLIGIBLE = (0.003, 0.005), (0.01, 0.02)
+_WORTH_KEEPING, _NEGLIGIBLE, _IN_ONE_CLASS = (0.003, 0.005), (0.01, 0.02), (0.05, 0.1)
+_COST_SHARE, _ACTED_POINTS, _SPENDING_SHARE = 0.03, 0.03, 0.02
 _RESTATES = 0.3
 
 
+@dataclass
+class _Run:
+    """The system with some signals hidden: its answers, their costs, and what a decision spends."""
+
+    answers: Answers
+    costs: np.ndarray | None
+    ms: float
+    energy_mj: float
+
+
 def lift_table(
-    config: Config,
-    without: Callable[[frozenset[int]], RowScores],
-    resampler: Resampler,
-    costs_ms: Sequence[float | None],
+    trial: Trial,
+    sample: Trial,
+    runtime: Runtime,
+    alone: dict[str, SignalScores],
+    interest: list[int],
+    measured: Measured,
+) -> dict[str, Lift]:
+    """Return each signal's lift. `sample` is as many of the rows as fit in memory at once."""
+    config, truth = trial.artifact.config, trial.truth
+    names, prices = list(config.signals), _prices(runtime, measured)
+    spending = np.array([(ms or 0, energy_mj or 0) for ms, _, energy_mj in prices])
+    # Signals that share a model share one run of it.
+    sharers = [[s.index for s in runtime.signals if s.node is node] for node in runtime.nodes]
+
+    def without(hidden: frozenset[int]) -> _Run:
+        batch = trial.with_only(np.array([s not in hidden for s in range(len(names))]))
+        answers, spent = trial.answers(batch), np.zeros(2)
+        for own in sharers:
+            ran = truth.resampler.average(truth.pick(any_in_row(batch.used[:, own])))
+            spent += ran * spending[own].max(axis=0)
+        return _Run(answers, answer_costs(trial, answers), *spent.tolist())
+
+    found = {}
+    lifts = _cut_in_turn(config, without, interest)
+    for name, lift, (ms, memory_mb, energy_mj), like in zip(
+        names, lifts, prices, _restatements(sample), strict=True
+    ):
+        scores, cost = alone[name].calibrated, config.signals[name].cost
+        found[name] = replace(
+            lift,
+            accuracy_alone=None if scores is None else scores.accuracy,
+            restates=None if like is None else names[like[0]],
+            correlation=None if like is None else like[1],
+            permission=cost.permission,
+            personal_data=cost.personal_data,
+            ms=ms,
+            memory_mb=memory_mb,
+            energy_mj=energy_mj,
+        )
+    return found
+
+
+def _prices(runtime: Runtime, measured: Measured) -> list[tuple[float | None, ...]]:
+    """Return each signal's ms, MB and mJ: as profiled, else as declared, else as timed here."""
+    timed = cache(time_ms)
+    models = {signal.name: signal.model for signal in runtime.signals if signal.model}
+    return [
+        measured.get(name)
+        or (
+            timed(models[name]) if name in models and spec.cost.ms is None else spec.cost.ms,
+            None,
+            None,
+        )
+        for name, spec in runtime.artifact.config.signals.items()
+    ]
+
+
+def _cut_in_turn(
+    config: Config, without: Callable[[frozenset[int]], _Run], interest: list[int]
 ) -> list[Lift]:
-    """Return each signal's lift; `without` scores the system with some signals hidden.
+    """Judge each signal; `without` decides again with some signals hidden.
 
     Signals are cut one at a time, dearest first, and the rest are judged again without them. So
     of two copies, one stays.
@@ -30,64 +106,51 @@ def lift_table(
     names, specs = list(config.signals), list(config.signals.values())
 
     def judged(cut: frozenset[int]) -> dict[int, Lift]:
-        base = without(cut)
-        left = [
-            s
-            for s, spec in enumerate(specs)
-            if s not in cut and not spec.context and spec.kind != "history"
-        ]
-        found = {
-            s: _lift(base, without(cut | {s}), resampler) for s in range(len(specs)) if s not in cut
-        }
-        for s, lift in found.items():
-            if specs[s].required or (s in left and len(left) <= config.fusion.min_signals):
-                lift.verdict, lift.reason = "keep", "without it every decision would abstain"
+        base, left = without(cut), [s for s in range(len(specs)) if s not in cut]
+        enough = [s for s in left if not specs[s].context and not specs[s].traits.is_memory]
+        found = {s: _lift(base, without(cut | {s}), config.classes, interest) for s in left}
+        for s in left:
+            if specs[s].required or (s in enough and len(enough) <= config.fusion.min_signals):
+                reason = "without it every decision would abstain"
+                found[s] = replace(found[s], verdict="keep", reason=reason)
         return found
 
-    def dearness(s: int) -> tuple[bool, bool, float, float]:
-        cost = specs[s].cost
-        return (
-            cost.personal_data,
-            cost.permission is not None,
-            costs_ms[s] or 0,
-            -table[s].log_loss_change,
-        )
+    def dearness(s: int) -> tuple[bool, bool, float, float, float]:
+        cost, lift = specs[s].cost, latest[s]
+        saved = (-lift.energy_mj_change, -lift.ms_change, -lift.log_loss_change)
+        return cost.personal_data, cost.permission is not None, *saved
 
     cut: frozenset[int] = frozenset()
     latest = table = judged(cut)
     while spare := [s for s, lift in latest.items() if lift.verdict == "cut"]:
         cut |= {max(spare, key=dearness)}
-        latest = judged(cut)
-        gone = ", ".join(names[s] for s in sorted(cut))
+        latest, gone = judged(cut), ", ".join(names[s] for s in sorted(cut))
         for s, lift in latest.items():
             if lift.verdict != table[s].verdict:
-                table[s].verdict, table[s].reason = (
-                    lift.verdict,
-                    f"once {gone} is cut, {lift.reason}",
-                )
+                reason = f"once {gone} is cut, {lift.reason}"
+                table[s] = replace(table[s], verdict=lift.verdict, reason=reason)
     return list(table.values())
 
 
-def restatements(
-    evidence: np.ndarray, present: np.ndarray, labels: np.ndarray
-) -> list[tuple[int, float] | None]:
+def _restatements(trial: Trial) -> list[tuple[int, float] | None]:
     """Return, for each signal, the other whose errors are most like its own, and their correlation.
 
-    `evidence` is (signals, rows, classes). What the true class explains is taken out first, or any
-    two good signals would look alike.
+    What the truth explains is taken out first, or any two good signals would look alike.
     """
-    residuals = evidence - evidence.mean(axis=2, keepdims=True)
-    n_signals, _, n_classes = residuals.shape
-    for s, own in enumerate(residuals):
-        sums = np.zeros((n_classes, n_classes), np.float32) if n_classes <= 1000 else None
-        if sums is not None:
-            np.add.at(sums, labels, own)
-            own -= (sums / np.maximum(np.bincount(labels, present[:, s], n_classes), 1)[:, None])[
-                labels
-            ]
-        own *= present[:, s, None]
+    truth, (evidence, quality) = trial.truth, trial.artifact.fuser.alone(trial.rows.outputs)
+    present, strata = quality[truth.rows] > 0, truth.values
+    if truth.columns is None:
+        residuals = evidence - evidence.mean(axis=2, keepdims=True)
+    else:
+        residuals, strata = evidence[:, truth.rows, truth.columns, None], strata + 2 * truth.columns
+    strata = np.unique(strata, return_inverse=True)[1]
+    members = csr_array((np.ones(len(truth), np.float32), (strata, np.arange(len(truth)))))
+    for own, is_given in zip(residuals, present.T, strict=True):
+        own *= is_given[:, None]
+        own -= (members @ own / np.maximum(members @ is_given, 1)[:, None])[strata]
+        own *= is_given[:, None]
     flat, squares = (
-        residuals.reshape(n_signals, -1),
+        residuals.reshape(len(residuals), -1),
         (residuals**2).sum(axis=2) @ present.astype(np.float32),
     )
     correlations = flat @ flat.T / np.sqrt(np.maximum(squares * squares.T, 1e-30))
@@ -99,16 +162,82 @@ def restatements(
     ]
 
 
-def _lift(base: RowScores, reduced: RowScores, resampler: Resampler) -> Lift:
-    rows = base.given
-    accuracy = resampler.mean(reduced.right.astype(np.float32) - base.right, rows, -1, 1)
-    change, (low, high) = loss = resampler.mean(reduced.log_loss - base.log_loss, rows, -np.inf)
+def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[int]) -> Lift:
+    """Judge a signal by the rule's own stakes first, and only then by log loss."""
+    before, after, truth = base.answers, reduced.answers, base.answers.truth
+    resampler, values = truth.resampler, truth.values
+
+    def change(old: np.ndarray, new: np.ndarray) -> tuple[float, tuple[float, float]]:
+        return resampler.mean(new.astype(float) - old, truth.everything, -np.inf)
+
+    accuracy = change(*(answers.table.argmax(axis=1) == values for answers in (before, after)))
+    loss, (low, high) = change(before.log_loss, after.log_loss)
+    acted, (_, most_acted) = change(before.acted, after.acted)
+    # Where one outcome is nearly certain there are few nats to gain, so each counts for more.
+    shares = np.bincount(values, truth.weights) / truth.weights.sum()
+    scale = min(1.0, -shares @ np.log2(np.maximum(shares, 1e-30)))
     worth, negligible = (
-        max(nats, share * float(base.log_loss.mean()))
+        max(scale * nats, share * resampler.average(before.log_loss))
         for nats, share in (_WORTH_KEEPING, _NEGLIGIBLE)
     )
-    if len(rows) >= _LEAST_ROWS and low > 0 and change > worth:
-        return Lift(None, *accuracy, *loss, "keep", "log loss rises without it")
-    if len(rows) >= _LEAST_ROWS and high < negligible:
-        return Lift(None, *accuracy, *loss, "cut", "the others do as well without it")
-    return Lift(None, *accuracy, *loss, "too few rows", "it may or may not help")
+    caught, is_in_doubt = _classes_at_stake(before, after, len(classes), interest)
+    cost, costs_more, costs_no_more = None, False, False
+    if base.costs is not None and reduced.costs is not None:
+        cost, (least, most) = change(base.costs, reduced.costs)
+        margin = _COST_SHARE * resampler.average(base.costs)
+        costs_more, costs_no_more = least > 0 and cost > margin, most <= margin
+        is_in_doubt |= cost > margin
+    is_enough = truth.n_rows() >= _LEAST_ROWS
+    is_dearer = max(
+        reduced.ms - (1 + _SPENDING_SHARE) * base.ms,
+        reduced.energy_mj - (1 + _SPENDING_SHARE) * base.energy_mj,
+    )
+    may_go = is_enough and not is_in_doubt
+    findings = (
+        (is_enough and costs_more, "keep", "the rule's mean cost rises without it"),
+        (caught in interest, "keep", f"it catches {classes[caught or 0]!r}"),
+        (is_dearer > 0, "keep", "without it, early exit runs dearer signals more often"),
+        (may_go and costs_no_more, "cut", "the rule's mean cost is no higher without it"),
+        (is_enough and low > 0 and loss > worth, "keep", "log loss rises without it"),
+        (caught is not None, "keep", f"it catches {classes[caught or 0]!r}"),
+        (most_acted < 0 and acted < -_ACTED_POINTS, "keep", "the rule acts less without it"),
+        (may_go and high < negligible, "cut", "the others do as well without it"),
+        (True, "too few rows", "it may or may not help"),
+    )
+    verdict, reason = next(finding[1:] for finding in findings if finding[0])
+    return Lift(
+        None,
+        *accuracy,
+        loss,
+        (low, high),
+        verdict,  # type: ignore[arg-type]
+        reason,
+        acted,
+        resampler.average(after.acted_wrongly) - resampler.average(before.acted_wrongly),
+        cost,
+        reduced.ms - base.ms,
+        reduced.energy_mj - base.energy_mj,
+    )
+
+
+def _classes_at_stake(
+    before: Answers, after: Answers, n_classes: int, interest: list[int]
+) -> tuple[int | None, bool]:
+    """Return a class whose own rows clearly suffer, and whether one of interest may."""
+    rise = after.log_loss - before.log_loss
+    counts, losses, sums, squares = (
+        np.bincount(before.truth.classes + 1, x, n_classes + 1)[1:]
+        for x in (None, before.log_loss, rise, rise**2)
+    )
+    is_known, n = counts >= _LEAST_POSITIVES, np.maximum(counts, 2)
+    mean, (nats, share) = sums / n, _IN_ONE_CLASS
+    half = 2 * np.sqrt(np.maximum(squares / n - mean**2, 0) / (n - 1))
+    margin = np.maximum(nats, share * losses / n)
+    suffers = is_known & (mean > margin) & (mean > half * widening(int(is_known.sum())))
+    # That took the rows as independent, so each suspect is tried again on whole groups.
+    truth, suspects = before.truth, (*interest, int((mean * suffers).argmax()))
+    lows = (
+        (k, truth.resampler.mean(rise, truth.classes == k)[1][0]) for k in suspects if suffers[k]
+    )
+    worst = next((k for k, low in lows if low > 0), None)
+    return worst, bool((~is_known | (mean > margin))[interest].any())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 ENOUGH_ROWS = 100
 _TOLERANCE = 0.015  # of ECE, beyond what chance alone would give
+_ODDS_TOLERANCE = 1.5  # likewise, as a factor on the odds of a rare outcome
 Interval = tuple[float, float]  # 95%
 
 
@@ -21,6 +23,16 @@ class Bin:
     observed: float
     interval: Interval
 
+    @property
+    def is_too_sure(self) -> bool:
+        """Whether the outcome that it all but rules out comes true far more often than claimed."""
+        claimed, observed, low = self.claimed, self.observed, self.interval[0]
+        if claimed > 0.5:
+            claimed, observed, low = 1 - claimed, 1 - observed, 1 - self.interval[1]
+        # Stretched to about 99.9% on a log scale, since many bins are looked at.
+        least = observed * math.pow(low / observed, 1.7) if observed > 0 else 0.0
+        return claimed < 0.05 and least > _ODDS_TOLERANCE * claimed
+
 
 @dataclass
 class Scores:
@@ -31,6 +43,9 @@ class Scores:
     ece_if_calibrated : what perfectly calibrated claims would score on this many rows
     ece_limit : what they would stay under 95% of the time
     intervals : by the name of each score
+    reliability : the bins behind ECE and MCE
+    curve : bins joined so that they rise. With two classes, or several labels, they are of the
+        class's probability from 0 to 1
     """
 
     n_rows: int
@@ -44,6 +59,7 @@ class Scores:
     ece_limit: float
     intervals: dict[str, Interval]
     reliability: list[Bin]
+    curve: list[Bin]
 
     @property
     def holds(self) -> bool:
@@ -59,11 +75,45 @@ class SignalScores:
 
 
 @dataclass
+class Detection:
+    """One class against the rest. A figure is None where no row bears on it.
+
+    Attributes
+    ----------
+    prevalence : the share of rows that are positive, at the declared prior if there is one
+    curve : (threshold, false positive rate, sensitivity, interpolated precision)
+    sensitivity, specificity, ppv, npv : of the label, whatever the action
+    caught : the share of positives that do not escape: flagged, or left to a person
+    escapes_per_1000 : positives that are acted on as something else, per 1,000 rows
+    false_rejects_per_1000 : negatives that are acted on as positive
+    questions_per_1000 : rows that are not acted on
+    """
+
+    n_positive: int
+    n_negative: int
+    prevalence: float
+    intervals: dict[str, Interval]
+    curve: list[tuple[float, float, float, float]]
+    auroc: float | None = None
+    average_precision: float | None = None
+    sensitivity: float | None = None
+    specificity: float | None = None
+    ppv: float | None = None
+    npv: float | None = None
+    caught: float | None = None
+    escapes_per_1000: float | None = None
+    false_rejects_per_1000: float | None = None
+    questions_per_1000: float | None = None
+
+
+@dataclass
 class Part:
     """The rows of one site or task."""
 
     fused: Scores
     signals: dict[str, SignalScores]
+    detection: dict[str, Detection]
+    of_interest: Detection | None
 
 
 @dataclass
@@ -81,7 +131,15 @@ class ClassScores:
 
 @dataclass
 class Lift:
-    """What one signal adds. The changes are the system's when it goes without the signal."""
+    """What one signal adds. The changes are the system's when it goes without the signal.
+
+    Attributes
+    ----------
+    acted_change, acted_wrongly_change : as shares of all rows, under the rule in force
+    cost_change : in the rule's mean cost, if it has `costs`
+    ms, memory_mb, energy_mj : of one run of the signal
+    ms_change, energy_mj_change : in the mean decision; early exit can make them positive
+    """
 
     accuracy_alone: float | None
     accuracy_change: float
@@ -90,6 +148,11 @@ class Lift:
     log_loss_interval: Interval
     verdict: Literal["keep", "cut", "too few rows"]
     reason: str
+    acted_change: float
+    acted_wrongly_change: float
+    cost_change: float | None
+    ms_change: float
+    energy_mj_change: float
     restates: str | None = None
     correlation: float | None = None
     permission: str | None = None
@@ -106,6 +169,51 @@ class Standing:
     accuracy: float
     log_loss: float
     ece: float
+
+
+@dataclass
+class Promise:
+    """A limit that the rule sets, such as `max_error`, and what these rows show."""
+
+    name: str
+    limit: float
+    observed: float
+    interval: Interval
+    broken: bool
+
+
+@dataclass
+class Mistake:
+    """A wrong label. `misled_by` names the signals that gave the same one on their own."""
+
+    row: str
+    site: str | None
+    true: str
+    label: str
+    confidence: float
+    action: str
+    misled_by: list[str]
+
+
+@dataclass
+class Trouble:
+    """The decisions on a sample of the rows, with one sensor in some state from the start.
+
+    Attributes
+    ----------
+    acted, acted_wrongly : as shares of all those rows
+    escaped : the share of the classes of interest that is acted on as something else
+    noticed : the share of rows on which a broken sensor was discounted or dropped
+    """
+
+    n_rows: int
+    accuracy: float
+    confidence: float
+    log_loss: float
+    acted: float
+    acted_wrongly: float
+    escaped: float | None
+    noticed: float | None
 
 
 @dataclass
@@ -126,6 +234,7 @@ class Actions:
     worst_group: tuple[str, float] | None
     mean_cost: float | None
     curve: list[tuple[float, float, float]]
+    promises: list[Promise]
 
 
 @dataclass
@@ -137,6 +246,14 @@ class Evaluation:
     uncalibrated : the signals at face value, multiplied together
     rivals : by "recorded" and "dropped", then by rule
     models : the SHA-256 of each
+    reweighted : whether the rows stand for the declared prior, and not for their own mix
+    notes : what was left out of the rows, or assumed about them
+    health : by signal, what the watch found wrong with it in these rows
+    interest, of_interest : the classes that matter most, and how well they are found as one
+    detection : by class, for those of interest and the commonest others
+    confusion : rows by true class, then by label, with abstentions last; never reweighted. None
+        for several labels, or for hundreds of classes
+    sensors : by reading, then by "working", "absent" or the name of a fault
     """
 
     calibrated: bool
@@ -153,11 +270,33 @@ class Evaluation:
     actions: Actions
     lift: dict[str, Lift]
     rivals: dict[str, dict[str, Standing]]
+    multi_label: bool
+    reweighted: bool
+    notes: list[str]
+    health: dict[str, str]
+    interest: list[str]
+    of_interest: Detection | None
+    detection: dict[str, Detection]
+    confusion: list[list[int]] | None
+    confusion_when_acting: list[list[int]] | None
+    mistakes: list[Mistake]
+    sensors: dict[str, dict[str, Trouble]]
     sites: dict[str, Part] = field(default_factory=dict)
     tasks: dict[str, Part] = field(default_factory=dict)
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether each curve is of a class's own probability."""
+        return self.multi_label or len(self.classes) == 2
+
+    @property
+    def too_sure(self) -> Bin | None:
+        """A band whose rare outcome is far commoner than claimed, which ECE cannot see."""
+        return next((b for b in self.fused.curve if self.is_binary and b.is_too_sure), None)
 
     @property
     def trustworthy(self) -> bool:
         """Whether these rows show that the confidence can be trusted."""
         is_fair = not self.fitted_on_these_rows and self.fused.n_rows >= ENOUGH_ROWS
-        return self.calibrated and is_fair and self.fused.holds
+        is_kept = not any(promise.broken for promise in self.actions.promises)
+        return self.calibrated and is_fair and is_kept and self.fused.holds and not self.too_sure

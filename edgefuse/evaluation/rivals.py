@@ -1,8 +1,8 @@
 """What a user would otherwise build from calibrated signals.
 
 Each rule takes `probabilities` (signals, rows, classes), `quality` (rows, signals) and `prior`
-(classes,), and returns fused probabilities (rows, classes). A quality of 0 or False marks a missing
-signal, whose probabilities may be NaN. A row with no signal gets the prior.
+(classes,) or (rows, classes), and returns fused probabilities (rows, classes). A quality of 0 or
+False marks a missing signal, whose probabilities may be NaN. A row with no signal gets the prior.
 """
 
 from __future__ import annotations
@@ -11,6 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from edgefuse import metrics
+from edgefuse.evaluation.result import Standing
+from edgefuse.evaluation.trial import Trial
 from edgefuse.fusion.softmax import softmax
 
 _FLOOR = 1e-12
@@ -61,3 +64,33 @@ RIVALS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = 
     "naive Bayes": naive_bayes,
     "Dempster-Shafer": dempster_shafer,
 }
+
+
+def head_to_head(trial: Trial, bins: int) -> dict[str, dict[str, Standing]]:
+    """Set edgefuse beside the usual rules, which are given the same calibrated signals."""
+    truth, outputs, fuser = trial.truth, trial.rows.outputs, trial.artifact.fuser
+    batches = [trial.alone(s) for s in range(len(outputs.values))]
+    alone = np.array([truth.table(batch.probabilities) for batch in batches])
+    prior = truth.table(np.broadcast_to(fuser.prior, batches[0].probabilities.shape))
+    used = np.any([batch.used for batch in batches], axis=0)
+    trust = outputs.trust(used) * fuser.quality
+    draws = np.random.default_rng(1).random(trust.shape) + (trust == 0)
+    survives = draws <= np.maximum(draws.min(axis=1, keepdims=True), 0.5)
+
+    def standing(table: np.ndarray) -> Standing:
+        table, known = np.clip(table, 0, 1), (truth.values, truth.weights)
+        ece = metrics.ece(table if truth.columns is None else table[:, 1], *known, bins=bins)
+        return Standing(metrics.accuracy(table, *known), metrics.log_loss(table, *known), ece)
+
+    best, tables = int(np.argmin([standing(table).log_loss for table in alone])), {}
+    for name, keep in (("recorded", trust > 0), ("dropped", survives & (trust > 0))):
+        quality = (trust * keep)[truth.rows]
+        if truth.columns is not None:
+            quality = quality * fuser.sees.T[truth.columns]
+        fused = {
+            "best single signal": np.where(quality[:, best, None] > 0, alone[best], prior),
+            **{rival: fuse(alone, quality, prior) for rival, fuse in RIVALS.items()},
+            "edgefuse": truth.table(trial.with_only(keep, early_exit=False).probabilities),
+        }
+        tables[name] = {rule: standing(table) for rule, table in fused.items()}
+    return tables

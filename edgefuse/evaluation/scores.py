@@ -1,195 +1,221 @@
-"""Scores with intervals, in time that grows no faster than the rows."""
+"""How good probabilities are: proper scores, calibration, and the reliability curve."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edgefuse import metrics
-from edgefuse.evaluation.result import Bin, ClassScores, Interval, Scores
-from edgefuse.fitting.rows import group_indexes
+from edgefuse.evaluation.answers import Answers, Truth
+from edgefuse.evaluation.intervals import N_DRAWS, wilson
+from edgefuse.evaluation.result import Bin, ClassScores, Scores
 
-_DRAWS, _MOST_UNITS = 300, 1000
 _BLOCK_VALUES = 1_000_000
+_LEAST_ROWS_IN_A_POINT = 15
 
 
 @dataclass
 class RowScores:
-    """What scoring needs of some probabilities, each (rows,). `given` marks rows that count."""
+    """What scoring needs of some probabilities, each (answers,).
+
+    Attributes
+    ----------
+    given : the answers that count
+    chance, came_true : what the reliability curve shows. With two classes it is the probability
+        of the one of interest, and otherwise that of the likeliest
+    """
 
     confidence: np.ndarray
     right: np.ndarray
     log_loss: np.ndarray
     brier: np.ndarray
     given: np.ndarray
+    chance: np.ndarray
+    came_true: np.ndarray
+    is_binary: bool
 
     @classmethod
     def of(
-        cls, probabilities: np.ndarray, labels: np.ndarray, given: np.ndarray | None = None
+        cls, table: np.ndarray, values: np.ndarray, given: np.ndarray, positive: int
     ) -> RowScores:
+        confidence, right = table.max(axis=1), table.argmax(axis=1) == values
+        is_binary = table.shape[1] == 2
         return cls(
-            probabilities.max(axis=1),
-            probabilities.argmax(axis=1) == labels,
-            metrics.row_log_loss(probabilities, labels).astype(np.float32),
-            metrics.row_brier(probabilities, labels).astype(np.float32),
-            np.ones(len(labels), bool) if given is None else given,
+            confidence,
+            right,
+            metrics.row_log_loss(table, values).astype(np.float32),
+            metrics.row_brier(table, values).astype(np.float32),
+            given,
+            table[:, positive].copy() if is_binary else confidence,
+            values == positive if is_binary else right,
+            is_binary,
         )
 
-
-class Resampler:
-    """A bootstrap over groups, or over rows. Many of either are dealt into 1,000 units first."""
-
-    def __init__(self, n_rows: int, groups: np.ndarray | None) -> None:
-        index = group_indexes(groups)
-        self.n_groups = None if index is None else int(index.max()) + 1
-        if index is None:
-            index = np.random.default_rng(0).permutation(n_rows)
-        self.units = index % _MOST_UNITS
-        self.n_units = int(self.units.max()) + 1
-
-    @cached_property
-    def _draws(self) -> np.ndarray:
-        even = np.full(self.n_units, 1 / self.n_units)
-        return np.random.default_rng(0).multinomial(self.n_units, even, _DRAWS).astype(float)
-
-    def sums(
-        self,
-        values: np.ndarray | None,
-        rows: np.ndarray,
-        cells: np.ndarray | int = 0,
-        n_cells: int = 1,
-    ) -> np.ndarray:
-        """Return resampled sums (draws, cells) of `values`, which belong to the rows marked."""
-        by_unit = np.bincount(self.units[rows] * n_cells + cells, values, self.n_units * n_cells)
-        return self._draws @ by_unit.reshape(self.n_units, n_cells)
-
-    def interval(
-        self, estimate: float, draws: np.ndarray, least: float = 0.0, most: float = np.inf
-    ) -> Interval:
-        """Return a 95% interval. Student's t widens it where the units are few."""
-        from scipy.special import stdtrit
-
-        n, draws = max(self.n_units, 2), draws[np.isfinite(draws)]
-        half = stdtrit(n - 1, 0.975) * np.sqrt(n / (n - 1)) * draws.std() if len(draws) else 0.0
-        return float(max(estimate - half, least)), float(min(estimate + half, most))
-
-    def mean(
-        self, values: np.ndarray, rows: np.ndarray, least: float = 0.0, most: float = np.inf
-    ) -> tuple[float, Interval]:
-        """Return the mean of `values` (rows,) over the rows marked, and its interval."""
-        values = values[rows]
-        estimate = float(values.mean(dtype=np.float64))
-        with np.errstate(all="ignore"):
-            return estimate, self.interval(
-                estimate, self.sums(values, rows) / self.sums(None, rows), least, most
-            )
-
-    def rate(self, hits: np.ndarray, rows: np.ndarray) -> tuple[float, Interval]:
-        """Like `mean` for booleans, and never narrower than independent rows would give."""
-        estimate, (low, high) = self.mean(hits, rows, 0, 1)
-        least, most = wilson(estimate, int(rows.sum()))
-        return estimate, (min(low, least), max(high, most))
+    def take(self, picked: np.ndarray) -> RowScores:
+        columns = {name: x[picked] for name, x in vars(self).items() if name != "is_binary"}
+        return replace(self, **columns)
 
 
-def wilson(rate: float, n_rows: int) -> Interval:
-    """Return the 95% interval of a rate seen in independent rows."""
-    spread = 1.96**2 / n_rows
-    half = np.sqrt(spread * rate * (1 - rate) + spread**2 / 4)
-    return max(float((rate + spread / 2 - half) / (1 + spread)), 0.0), min(
-        float((rate + spread / 2 + half) / (1 + spread)), 1.0
-    )
-
-
-def score(marks: RowScores, resampler: Resampler, bins: int, equal_mass: bool) -> Scores | None:
-    """Return every score of the rows given; None if there are none."""
-    rows = marks.given
-    if not rows.any():
+def score(rows: RowScores, truth: Truth, bins: int, equal_mass: bool) -> Scores | None:
+    """Return every score of the answers given; None if there are none."""
+    among, resampler = rows.given, truth.resampler
+    if not among.any():
         return None
-    confidence, right = marks.confidence[rows].astype(np.float64), marks.right[rows]
-    table = metrics.reliability(confidence, right, bins=bins, equal_mass=equal_mass)
-    index, full = metrics.bin_rows(confidence, bins, equal_mass)[1], np.flatnonzero(table.counts)
-    counts, claims, hits = (
-        resampler.sums(x, rows, index, bins)[:, full] for x in (None, confidence, right)
-    )
-    sizes = table.counts[full].astype(int)
+    chances = _Bins.of(rows.chance, rows.came_true, among, truth, bins, equal_mass)
+    binned = chances
+    if truth.columns is None and rows.is_binary:
+        binned = _Bins.of(rows.confidence, rows.right, among, truth, bins, equal_mass)
+    mass, _, claims, hits = binned.sums
+    drawn_mass, drawn_claims, drawn_hits = binned.draws
+    gaps, drawn_gaps = np.abs(claims - hits), np.abs(drawn_claims - drawn_hits)
+    ece, mce = float(gaps.sum() / mass.sum()), float((gaps / mass).max())
     with np.errstate(all="ignore"):
-        gaps, observed = np.abs(claims - hits), hits / counts
         intervals = {
-            "ece": resampler.interval(table.ece, gaps.sum(axis=1) / counts.sum(axis=1), 0, 1),
-            "mce": resampler.interval(table.mce, np.fmax.reduce(gaps / counts, axis=1), 0, 1),
+            "ece": resampler.interval(ece, drawn_gaps.sum(axis=1) / drawn_mass.sum(axis=1), 0, 1),
+            "mce": resampler.interval(mce, np.fmax.reduce(drawn_gaps / drawn_mass, axis=1), 0, 1),
         }
-    accuracy, intervals["accuracy"] = resampler.rate(marks.right, rows)
-    log_loss, intervals["log_loss"] = resampler.mean(marks.log_loss, rows)
-    brier, intervals["brier"] = resampler.mean(marks.brier, rows)
-    claimed = np.minimum(table.claimed[full], 1)
-    by_chance = np.abs(
-        np.random.default_rng(0).binomial(sizes, claimed, (_DRAWS, len(full))) - sizes * claimed
-    ).sum(axis=1) / len(right)
-    bars = []
-    for i, b in enumerate(full.tolist()):
-        rate = float(table.observed[b])
-        ends = (
-            *wilson(rate, sizes[i]),
-            *(resampler.interval(rate, observed[:, i], 0, 1) if resampler.n_groups else ()),
-        )
-        bars.append(
-            Bin(
-                float(table.edges[b]),
-                float(table.edges[b + 1]),
-                int(sizes[i]),
-                float(claimed[i]),
-                rate,
-                (min(ends), max(ends)),
-            )
-        )
+    accuracy, intervals["accuracy"] = resampler.rate(rows.right, among)
+    log_loss, intervals["log_loss"] = resampler.mean(rows.log_loss, among)
+    brier, intervals["brier"] = resampler.mean(rows.brier, among)
+    # In enriched rows, a bin may hold none of the common class by luck, and one would outweigh it.
+    is_enriched = truth.prior is not None and rows.is_binary
+    heaviest = float(truth.weights.max()) * is_enriched
+    by_chance = binned.ece_by_chance()
     return Scores(
-        len(right),
-        accuracy,
-        float(confidence.mean()),
-        log_loss,
-        brier,
-        table.ece,
-        table.mce,
-        float(by_chance.mean()),
-        float(np.quantile(by_chance, 0.95)),
-        intervals,
-        bars,
+        n_rows=truth.n_rows(among),
+        accuracy=accuracy,
+        confidence=resampler.average(rows.confidence, among),
+        log_loss=log_loss,
+        brier=brier,
+        ece=ece,
+        mce=mce,
+        ece_if_calibrated=float(by_chance.mean()),
+        ece_limit=float(np.quantile(by_chance, 0.95)),
+        intervals=intervals,
+        reliability=binned.bars(truth, 0.0),
+        curve=chances.pooled(heaviest).bars(truth, heaviest),
     )
 
 
-def class_scores(
-    probabilities: np.ndarray, truth: np.ndarray, labels: np.ndarray, acted: np.ndarray, bins: int
-) -> list[ClassScores]:
-    """Score each class. `labels` are the decided ones, -1 where it abstained."""
-    n_rows, n_classes = probabilities.shape
-    gaps, step = np.zeros(n_classes * bins), max(1, _BLOCK_VALUES // n_classes)
-    for start in range(0, n_rows, step):
-        block = probabilities[start : start + step]
-        cells = metrics.bin_rows(block, bins, False)[1] + np.arange(n_classes) * bins
-        gaps += np.bincount(cells.ravel(), block.ravel(), len(gaps))
-        gaps -= np.bincount(
-            cells[np.arange(len(block)), truth[start : start + step]], minlength=len(gaps)
-        )
-    eces = np.abs(gaps).reshape(n_classes, bins).sum(axis=1) / n_rows
-    has_label, right = labels >= 0, labels == truth
-    claims = probabilities[np.arange(n_rows), labels][has_label]
-    rows, hits, misses = (np.bincount(truth, x, n_classes) for x in (None, right, acted & ~right))
-    labelled, claimed = (np.bincount(labels[has_label], x, n_classes) for x in (None, claims))
+@dataclass
+class _Bins:
+    """The bins that hold any answer.
 
-    def share(part: float, whole: float) -> float | None:
-        return float(part / whole) if whole else None
+    Attributes
+    ----------
+    lows, highs, counts : (bins,)
+    sums : (4, bins), of the weights, their squares, the weighted claims and the weighted hits
+    draws : (3, draws, bins), the weights, claims and hits again, resampled
+    """
 
-    return [
-        ClassScores(
-            int(rows[k]),
-            share(hits[k], rows[k]),
-            int(labelled[k]),
-            share(claimed[k], labelled[k]),
-            share(hits[k], labelled[k]),
-            float(eces[k]),
-            share(misses[k], rows[k]),
-        )
-        for k in range(n_classes)
-    ]
+    lows: np.ndarray
+    highs: np.ndarray
+    counts: np.ndarray
+    sums: np.ndarray
+    draws: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        claims: np.ndarray,
+        hits: np.ndarray,
+        among: np.ndarray,
+        truth: Truth,
+        bins: int,
+        equal_mass: bool,
+    ) -> _Bins:
+        claims, hits, weights = claims[among].astype(float), hits[among], truth.weights[among]
+        edges, index = metrics.bin_rows(claims, bins, equal_mass)
+        counts = np.bincount(index, minlength=bins)
+        sums = np.array([np.bincount(index, weights * x, bins) for x in (1, weights, claims, hits)])
+        draws = np.array([truth.resampler.sums(x, among, index, bins) for x in (1.0, claims, hits)])
+        full = np.flatnonzero(sums[0])
+        return cls(edges[full], edges[full + 1], counts[full], sums[:, full], draws[..., full])
+
+    def pooled(self, heaviest: float) -> _Bins:
+        """Join neighbours until each has enough rows and the observed rates only rise.
+
+        This is centred isotonic regression (Oron and Flournoy 2017), so the curve cannot zigzag.
+        """
+        running = np.cumsum(np.c_[np.zeros(3), [self.counts, self.sums[0], self.sums[3]]], axis=1)
+        cuts = [0]
+        for end in range(1, len(self.counts) + 1):
+            cuts.append(end)
+            while len(cuts) > 2:
+                counts, mass, hits = np.diff(running[:, cuts[-3:]])
+                # The last so far may still grow, until the bins run out.
+                is_enough = (counts >= _LEAST_ROWS_IN_A_POINT) & (mass >= 3 * heaviest)
+                is_enough[1] |= end < len(self.counts)
+                if is_enough.all() and hits[0] / mass[0] <= hits[1] / mass[1]:
+                    break
+                del cuts[-2]
+        starts, ends = cuts[:-1], np.array(cuts[1:]) - 1
+        joined = (np.add.reduceat(x, starts, -1) for x in (self.counts, self.sums, self.draws))
+        return _Bins(self.lows[starts], self.highs[ends], *joined)
+
+    def ece_by_chance(self) -> np.ndarray:
+        """Return the ECE (draws,) that these claims would score if they were exactly right."""
+        mass, squares, claims, _ = self.sums
+        sizes, claimed = np.rint(mass**2 / squares).astype(int), np.minimum(claims / mass, 1)
+        observed = np.random.default_rng(0).binomial(sizes, claimed, (N_DRAWS, len(sizes))) / sizes
+        return np.abs(observed - claimed) @ mass / mass.sum()
+
+    def bars(self, truth: Truth, heaviest: float) -> list[Bin]:
+        bars = []
+        for i, (mass, squares, claims, hits) in enumerate(self.sums.T.tolist()):
+            rate = min(hits / mass, 1.0)
+            with np.errstate(all="ignore"):
+                drawn = truth.resampler.interval(rate, self.draws[2, :, i] / self.draws[0, :, i])
+            ends = (*wilson(rate, mass / max(squares / mass, heaviest)), *drawn)
+            edges, interval = (
+                (self.lows.item(i), self.highs.item(i)),
+                (min(ends), min(max(ends), 1)),
+            )
+            bars.append(Bin(*edges, self.counts.item(i), min(claims / mass, 1), rate, interval))
+        return bars
+
+
+def class_scores(answers: Answers, n_classes: int, bins: int) -> list[ClassScores]:
+    """Score each class against the rest."""
+    truth, weights = answers.truth, answers.truth.weights
+    labels = answers.labels
+    if truth.columns is not None:
+        labels = np.where(labels == 1, truth.columns, -1)
+
+    def totals(classes: np.ndarray, values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(classes + 1, values, n_classes + 1)[1:]
+
+    def shares(classes: np.ndarray, values: np.ndarray) -> list[float | None]:
+        parts, wholes = (totals(classes, x).tolist() for x in (weights * values, weights))
+        return [part / whole if whole else None for part, whole in zip(parts, wholes, strict=True)]
+
+    columns = (
+        totals(truth.classes, None).tolist(),
+        shares(truth.classes, answers.right),
+        totals(labels, None).tolist(),
+        shares(labels, answers.confidence),
+        shares(labels, answers.right),
+        _class_eces(answers, n_classes, bins).tolist(),
+        shares(truth.classes, answers.acted_wrongly),
+    )
+    return [ClassScores(*row) for row in zip(*columns, strict=True)]
+
+
+def _class_eces(answers: Answers, n_classes: int, bins: int) -> np.ndarray:
+    """Return the ECE of each class's own probability, (classes,)."""
+    truth, weights, gaps = answers.truth, answers.truth.weights, np.zeros(n_classes * bins)
+    step = max(1, _BLOCK_VALUES // answers.table.shape[1])
+    for start in range(0, len(truth), step):
+        part = slice(start, start + step)
+        if truth.columns is None:
+            claims, classes = answers.table[part], np.arange(n_classes)
+        else:
+            claims, classes = answers.table[part, 1:], truth.columns[part, None]
+        cells = metrics.bin_rows(claims, bins, False)[1] + classes * bins
+        errors = (claims - (classes == truth.classes[part, None])) * weights[part, None]
+        gaps += np.bincount(cells.ravel(), errors.ravel(), len(gaps))
+    mass = (
+        weights.sum() if truth.columns is None else np.bincount(truth.columns, weights, n_classes)
+    )
+    return np.abs(gaps).reshape(n_classes, bins).sum(axis=1) / np.maximum(mass, 1e-30)

@@ -1,4 +1,4 @@
-"""Reliability diagrams, and the curve of error against the share acted on."""
+"""The figures of an evaluation. Each is small enough to be read on a phone."""
 
 from __future__ import annotations
 
@@ -7,63 +7,93 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.evaluation.result import Bin, Evaluation, Scores
-from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
+from edgefuse.evaluation.result import Bin, Detection, Evaluation, Scores
+from edgefuse.report.figures import BLUE, GREY, ORANGE, PALETTE, legend_below, new_figure
 from edgefuse.report.tables import Table, percent
 
-_BAR_WIDTH = 30
-_MOST_SIGNALS = 15
+_BAR_WIDTH, _MOST_SIGNALS, _SIDE_IN = 30, 15, 3.4
+_Panel = tuple[str, Scores | None, Scores]
 
 
-def reliability_figure(result: Evaluation) -> Any:
-    """Claimed against observed, before and after: the fusion, then each signal."""
-    panels = [("Fused", result.uncalibrated, result.fused)]
-    if len(result.signals) > 1:
-        panels += [
-            (name, s.raw, s.calibrated) for name, s in result.signals.items() if s.calibrated
-        ][:_MOST_SIGNALS]
+def reliability_panels(result: Evaluation) -> list[_Panel]:
+    """Return the fusion, then each signal: its name, and its scores before and after."""
+    each = [(name, s.raw, s.calibrated) for name, s in result.signals.items() if s.calibrated]
+    together = ("All signals together", result.uncalibrated, result.fused)
+    return [together, *each[: _MOST_SIGNALS * (len(result.signals) > 1)]]
+
+
+def reliability_figure(result: Evaluation, panels: Sequence[_Panel]) -> Any:
+    """Claimed against observed, before and after calibration."""
     n_columns = len(panels) if len(panels) <= 3 else 3 if len(panels) in (5, 6, 9) else 4
     n_rows = -(-len(panels) // n_columns)
-    figure = new_figure(3.6 * n_columns, 4.0 * n_rows)
-    grid = figure.add_gridspec(2 * n_rows, n_columns, height_ratios=[4, 1] * n_rows)
-    for i, (name, before, after) in enumerate(panels):
-        row, column = divmod(i, n_columns)
-        _panel(
-            figure.add_subplot(grid[2 * row, column]),
-            figure.add_subplot(grid[2 * row + 1, column]),
-            name,
-            before,
-            after,
-        )
+    figure, entries = new_figure(_SIDE_IN * n_columns, _SIDE_IN * n_rows + 0.2), {}
+    labels = {"xlabel": "Confidence claimed (%)", "ylabel": "Really right (%)"}
+    if result.is_binary:
+        name = "the label" if result.multi_label else repr(result.interest[0][:16])
+        labels = {"xlabel": f"Probability given to {name} (%)", "ylabel": "Really so (%)"}
+    for i, (name, before, after) in enumerate(panels, 1):
+        axes = figure.add_subplot(n_rows, n_columns, i)
+        diagonal(axes)
+        if before is not None:
+            entries["uncalibrated"] = points(axes, before.curve, ORANGE, has_band=False)
+        entries["calibrated"] = points(axes, after.curve, BLUE)
+        axes.set_title(name[:34], parse_math=False, fontsize=11)
+        axes.set(**labels)
+        axes.xaxis.label.set_parse_math(False)
+    legend_below(figure, entries, 2)
     return figure
+
+
+def detection_figures(found: dict[str, Detection]) -> list[Any]:
+    """ROC and precision-recall curves, a few classes to a pair. A dot marks the labels given."""
+    drawn, figures = [item for item in found.items() if item[1].curve], []
+    for start in range(0, len(drawn), len(PALETTE)):
+        some = drawn[start : start + len(PALETTE)]
+        pair = [new_figure(_SIDE_IN, _SIDE_IN + 0.2 * len(some)) for _ in range(2)]
+        roc, pr = (figure.add_subplot() for figure in pair)
+        diagonal(roc)
+        legends: list[dict[str, Any]] = [{}, {}]
+        for (name, d), colour in zip(some, PALETTE, strict=False):
+            _, false_alarms, recall, precision = 100 * np.array(d.curve).T
+            (line,) = roc.plot(np.r_[0, false_alarms], np.r_[0, recall], c=colour, lw=1.5)
+            pr.plot(np.r_[0, recall], np.r_[precision[0], precision], c=colour, lw=1.5, ds="steps")
+            legends[0][f"{name[:24]}: AUROC {d.auroc:.3f}"] = line
+            legends[1][f"{name[:24]}: area {d.average_precision:.3f}"] = line
+            if d.sensitivity and d.specificity is not None and d.ppv is not None:
+                dot = {"marker": "o", "c": colour, "mec": "white", "ms": 8, "zorder": 3}
+                roc.plot(100 - 100 * d.specificity, 100 * d.sensitivity, **dot)
+                pr.plot(100 * d.sensitivity, 100 * d.ppv, **dot)
+        roc.set(
+            title="ROC", xlabel="False alarms (1 - specificity, %)", ylabel="Found (sensitivity, %)"
+        )
+        pr.set(title="Precision and recall", xlabel="Found (recall, %)", xlim=(-2, 102))
+        pr.set(ylabel="Flags that are right (precision, %)", ylim=(-2, 102))
+        for figure, entries in zip(pair, legends, strict=True):
+            legend_below(figure, entries)
+        figures += pair
+    return figures
 
 
 def threshold_figure(result: Evaluation) -> Any:
     """Error among the rows acted on, against their share, as the threshold falls."""
-    figure, actions = new_figure(6.5, 3.2), result.actions
+    figure, actions = new_figure(_SIDE_IN, _SIDE_IN + 0.2), result.actions
     axes = figure.add_subplot()
     _, shares, errors = 100 * np.array(actions.curve).reshape(-1, 3).T
-    axes.plot(shares, errors, color=BLUE, label="any threshold")
+    # The best that any threshold acting on as many rows gives, so that the line only rises.
+    entries = {"any threshold": axes.plot(shares, np.minimum.accumulate(errors[::-1])[::-1])[0]}
     if actions.error is not None:
-        axes.plot(
-            100 * actions.shares["act"],
-            100 * actions.error,
-            "o",
-            color=ORANGE,
-            label="the rule in force",
-            clip_on=False,
-        )
-    axes.set(
-        xlabel="Rows acted on (%)", ylabel="Wrong among those (%)", xlim=(0, 101), ylim=(0, None)
-    )
-    axes.legend(frameon=False)
+        at = (100 * actions.shares["act"], 100 * actions.error)
+        entries["the rule in force"] = axes.plot(*at, "o", color=ORANGE, clip_on=False)[0]
+    axes.set(xlabel="Acted on (%)", ylabel="Wrong among those (%)", xlim=(0, 101), ylim=(0, None))
+    axes.set_title("Error against share acted on", fontsize=11)
+    legend_below(figure, entries, 2)
     return figure
 
 
 def text_diagram(title: str, scores: Scores) -> Table:
     """Return a reliability diagram in text."""
     rows = []
-    for b in scores.reliability:
+    for b in scores.curve:
         low, high, observed, claimed = (
             round(x * _BAR_WIDTH) for x in (*b.interval, b.observed, b.claimed)
         )
@@ -84,31 +114,19 @@ def text_diagram(title: str, scores: Scores) -> Table:
     )
 
 
-def _panel(curve: Any, counts: Any, name: str, before: Scores | None, after: Scores) -> None:
-    diagonal(curve)
-    for stage, scores, colour, side in (("before", before, ORANGE, -1), ("after", after, BLUE, 1)):
-        if scores is not None:
-            bins = scores.reliability
-            points(curve, bins, colour, f"{stage}: ECE {scores.ece:.3f}")
-            middles, widths = (
-                [50 * (b.low + b.high) for b in bins],
-                [40 * side * (b.high - b.low) for b in bins],
-            )
-            counts.bar(middles, [b.n_rows for b in bins], widths, align="edge", color=colour)
-    curve.set_title(name[:40], parse_math=False, fontsize=11)
-    curve.legend(frameon=False, loc="upper left")
-    curve.tick_params(labelbottom=False)
-    counts.set(xlim=curve.get_xlim(), xlabel="Claimed (%)", ylabel="Rows")
-
-
 def diagonal(axes: Any) -> None:
     axes.plot([0, 100], [0, 100], "--", color=GREY, linewidth=1)
-    axes.set(xlim=(0, 102), ylim=(0, 102), ylabel="Observed (%)")
+    axes.set(xlim=(-2, 102), ylim=(-2, 102), ylabel="Observed (%)")
 
 
-def points(axes: Any, bins: Sequence[Bin], colour: str, label: str | None) -> None:
-    claimed, observed, low, high = (
-        100 * np.array([(b.claimed, b.observed, *b.interval) for b in bins]).reshape(-1, 4).T
+def points(axes: Any, bins: Sequence[Bin], colour: str, has_band: bool = True) -> Any:
+    """Draw bins as dots that grow with their rows, over their 95% band; return the line."""
+    table = np.array([(b.claimed, b.observed, *b.interval, b.n_rows) for b in bins]).reshape(-1, 5)
+    claimed, observed, low, high, counts = 100 * table.T
+    if has_band:
+        axes.fill_between(claimed, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.vlines(claimed, low, high, color=colour, alpha=0.3, linewidth=1)
+    axes.scatter(
+        claimed, observed, 10 + 70 * np.sqrt(counts / counts.sum()), colour, clip_on=False, zorder=3
     )
-    axes.vlines(claimed, low, high, color=colour, alpha=0.35, linewidth=1.2)
-    axes.plot(claimed, observed, "o-", color=colour, markersize=4, linewidth=1.3, label=label)
+    return axes.plot(claimed, observed, color=colour, linewidth=1.4)[0]

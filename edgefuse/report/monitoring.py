@@ -106,7 +106,7 @@ def sites_figure(sites: dict[str, Health]) -> Any:
             for b in site.bands
         ]
         diagonal(by_band)
-        points(by_band, bins, ORANGE if site.drifting else BLUE, None)
+        points(by_band, bins, ORANGE if site.drifting else BLUE)
         by_band.set_xlabel("Claimed (%)")
         by_band.set_title(name[:40], parse_math=False, fontsize=11)
         x = np.arange(1, len(site.periods) + 1)

@@ -20,16 +20,21 @@ from edgefuse.version import __version__
 
 @dataclass
 class Picture:
-    """A figure, drawn only if it is shown. A terminal shows the tables `in_text` in its place."""
+    """A figure, or a list of small ones that reflow on a phone, drawn only if it is shown.
+
+    A terminal shows the tables `in_text` in its place.
+    """
 
     title: str
     draw: Callable[[], Any]
     note: str = ""
     in_text: Sequence[Table] = ()
 
-    def svg(self) -> str:
+    def svgs(self) -> list[str]:
         # As an image, an SVG can run nothing, whatever names it holds.
-        return base64.b64encode(figure_bytes(self.draw(), "svg")).decode()
+        drawn = self.draw()
+        figures = drawn if isinstance(drawn, list) else [drawn]
+        return [base64.b64encode(figure_bytes(figure, "svg")).decode() for figure in figures]
 
 
 class Report(ABC):
@@ -44,6 +49,10 @@ class Report(ABC):
 
     @abstractmethod
     def _figure(self) -> Any: ...
+
+    def cards(self) -> list[tuple[str, str, str]]:
+        """Return the few numbers that head the page: each, what it counts, and a detail."""
+        return []
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page, with no script and nothing to fetch."""
@@ -63,11 +72,14 @@ class Report(ABC):
     def _page(self) -> str:
         title, is_good, findings = self.heading()
         template = Path(__file__).with_name("page.html").read_text("utf-8")
-        page = import_extra("jinja2", "report").Template(template, autoescape=True)
+        page = import_extra("jinja2", "report").Template(
+            template, autoescape=True, trim_blocks=True
+        )
         return page.render(
             title=title,
             is_good=is_good,
             findings=findings,
+            cards=self.cards(),
             sections=self.sections(),
             version=__version__,
         )

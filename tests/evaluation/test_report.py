@@ -42,7 +42,7 @@ def opened(browser, path):
     page.on("request", lambda request: events.append(request.url))
     page.goto(path.as_uri())
     assert [event for event in events if not event.startswith("data:")] == [path.as_uri()]
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+    assert set(page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")) == {True}
     assert page.locator("script").count() == 0
     return page
 
@@ -51,7 +51,7 @@ def test_the_evaluation(browser, hostile, tmp_path):
     result = edgefuse.evaluate(*hostile)
     page = opened(browser, result.report(tmp_path / "report.html"))
     assert page.locator("h1 + #verdict p").all_inner_texts() == result.verdict
-    wanted = ["Does 90% mean 90%?", "Lift", "Head to head", "Error against share acted on"]
+    wanted = ["Does 90% mean 90%?", "Confusion matrix", "The worst mistakes", "Head to head"]
     assert [title for title in page.locator("h2").all_inner_texts() if title in wanted] == wanted
     assert {*NAMES} <= {*page.locator("td").all_inner_texts()}
     assert result.artifact_id in page.inner_text("body")

@@ -1,0 +1,171 @@
+"""What the rule did: its actions, its costs, its promises and its worst mistakes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from edgefuse.config.spec import Costs, DecisionSpec
+from edgefuse.evaluation.answers import ACTIONS, Answers, split_by
+from edgefuse.evaluation.intervals import widening
+from edgefuse.evaluation.result import Actions, Mistake, Promise
+from edgefuse.evaluation.trial import Trial
+from edgefuse.fitting.rows import worst_group
+
+_MOST_MISTAKES, _MOST_CLASSES = 10, 100
+
+
+def summarise_actions(trial: Trial, answers: Answers) -> Actions:
+    truth, acted, resampler = answers.truth, answers.acted, answers.truth.resampler
+    error, interval = resampler.rate(~answers.right, acted) if acted.any() else (None, None)
+    worst, costs = None, answer_costs(trial, answers)
+    if truth.groups is not None and acted.any():
+        worst = worst_group(truth.pick(truth.groups)[acted], ~answers.right[acted])
+    return Actions(
+        trial.artifact.calibration(trial.site, trial.task)[1].summary,
+        {name: resampler.average(answers.actions == code) for code, name in enumerate(ACTIONS)},
+        error,
+        interval,
+        worst,
+        None if costs is None else resampler.average(costs),
+        _threshold_curve(answers),
+        _promises(trial, answers),
+    )
+
+
+def answer_costs(
+    trial: Trial, answers: Answers, classes: tuple[str, ...] | None = None
+) -> np.ndarray | None:
+    """Return what each answer cost under its task's rule; None if no rule has `costs`.
+
+    `classes` are those that the answers index, if they are not the artifact's own.
+    """
+    found = None
+    for _, own, rule in _rules(trial, answers):
+        if rule.costs is not None:
+            found = np.zeros(len(own)) if found is None else found
+            found[own] = _costs(rule.costs, classes or trial.classes, answers)[own]
+    return found
+
+
+def confusion_matrix(answers: Answers, among: np.ndarray) -> list[list[int]] | None:
+    """Count rows by true class, then by label, with abstentions last."""
+    n_classes = answers.table.shape[1]
+    if answers.truth.columns is not None or n_classes > _MOST_CLASSES:
+        return None
+    cells = answers.truth.values * (n_classes + 1) + answers.labels % (n_classes + 1)
+    counts = np.bincount(cells[among], minlength=n_classes * (n_classes + 1))
+    return counts.reshape(n_classes, -1).tolist()
+
+
+def worst_mistakes(
+    trial: Trial, answers: Answers, interest: list[int], alone: dict[str, np.ndarray]
+) -> list[Mistake]:
+    """Return those acted on first; then the dearest, the escapes, and the surest.
+
+    `alone` holds each signal's own label for each answer, -1 where it is missing.
+    """
+    truth, sites, classes = answers.truth, trial.rows.site, trial.classes
+    costs = answer_costs(trial, answers)
+    wrong = np.flatnonzero(~answers.right & (answers.labels >= 0))
+    keys = (
+        answers.confidence[wrong],
+        np.isin(truth.classes[wrong], interest),
+        np.zeros(len(wrong)) if costs is None else costs[wrong],
+        answers.acted[wrong],
+    )
+
+    return [
+        Mistake(
+            trial.row_name(truth.rows[i]),
+            None if sites is None else str(sites[truth.rows[i]]),
+            truth.name(classes, i, truth.values[i]),
+            truth.name(classes, i, answers.labels[i]),
+            float(answers.confidence[i]),
+            ACTIONS[answers.actions[i]],
+            [name for name, labels in alone.items() if labels[i] == answers.labels[i]],
+        )
+        for i in wrong[np.lexsort(keys)[::-1][:_MOST_MISTAKES]]
+    ]
+
+
+def _rules(trial: Trial, answers: Answers) -> Iterator[tuple[str, np.ndarray, DecisionSpec]]:
+    """Yield each task in use ("" for the general rule), its answers as a mask, and its rule."""
+    rules, truth, tasks = trial.artifact.rules, answers.truth, trial.known.task
+    split = {tasks: slice(None)} if isinstance(tasks, str) else split_by(truth.pick(tasks))
+    under: dict[str, np.ndarray] = {}
+    for given, own in split.items():
+        task = trial.artifact.config.task_named(given)
+        under.setdefault(task * (task in rules), np.zeros(len(truth), bool))[own] = True
+    return ((task, own, rules[task].spec) for task, own in under.items())
+
+
+def _costs(costs: Costs, classes: tuple[str, ...], answers: Answers) -> np.ndarray:
+    truth, wrong = answers.truth, answers.acted_wrongly
+    if truth.columns is None:
+        codes, names = truth.values[wrong] * len(classes) + answers.labels[wrong], classes
+    else:
+        codes, names = 2 * truth.columns[wrong] + truth.values[wrong], ("false_alarm", "miss")
+    kinds, index = np.unique(codes, return_inverse=True)
+    prices = [
+        costs.mistakes.get(classes[k], {}).get(names[mistake], costs.other)
+        for k, mistake in zip(*np.divmod(kinds, len(names)), strict=True)
+    ]
+    # Where asking has no price, not deciding must not look free.
+    each = np.where(answers.acted, 0.0, costs.other if costs.ask is None else costs.ask)
+    each[wrong] = np.array(prices)[index]
+    return each
+
+
+def _promises(trial: Trial, answers: Answers) -> list[Promise]:
+    tests = [
+        (name + f" in task {task!r}" * bool(task), limit, np.flatnonzero(own & among))
+        for task, own, rule in _rules(trial, answers)
+        for name, limit, among in _limits(rule, trial.classes, answers)
+    ]
+    promises = []
+    for name, limit, among in tests:
+        if len(among):
+            rate, (low, high) = answers.truth.resampler.rate(answers.acted_wrongly, among)
+            is_broken = rate - (rate - low) * widening(len(tests)) > limit
+            promises.append(Promise(name, limit, rate, (low, high), is_broken))
+    return promises
+
+
+def _limits(
+    rule: DecisionSpec, classes: tuple[str, ...], answers: Answers
+) -> Iterator[tuple[str, float, np.ndarray]]:
+    """Yield each limit's name, its value, and bool (answers,): those whose errors it bounds."""
+    truth, by_class = answers.truth, rule.max_error
+    for name, limit in rule.max_miss.items():
+        yield f"max_miss for {name!r}", limit, truth.classes == classes.index(name)
+    if by_class is None:
+        return
+    if not isinstance(by_class, dict):
+        if truth.columns is None:
+            yield "max_error", by_class, answers.acted
+            return
+        by_class = dict.fromkeys(classes[:_MOST_CLASSES], by_class)
+    for name, limit in by_class.items():
+        k = classes.index(name)
+        if truth.columns is None:
+            yield f"max_error for {name!r}", limit, answers.acted & (answers.labels == k)
+            continue
+        for label, word in enumerate(("no", "yes")):
+            among = answers.acted & (truth.columns == k) & (answers.labels == label)
+            yield f"max_error for {word} to {name!r}", limit, among
+
+
+def _threshold_curve(answers: Answers) -> list[tuple[float, float, float]]:
+    """Return (threshold, share acted on, error among those) at up to 100 thresholds."""
+    labelled, weights = np.flatnonzero(answers.labels >= 0), answers.truth.weights
+    if not len(labelled):
+        return []
+    levels, index = np.unique(-answers.confidence[labelled], return_inverse=True)
+    mass, errors = (
+        np.bincount(index, (weights * x)[labelled]).cumsum() for x in (1, ~answers.right)
+    )
+    kept = np.unique(np.searchsorted(mass, np.linspace(0, mass[-1], 100)))
+    columns = (-levels, mass / weights.sum(), errors / mass)
+    return list(zip(*(column[kept].tolist() for column in columns), strict=True))

@@ -1,0 +1,194 @@
+"""The truth, and an artifact's decisions, in one shape for both kinds of problem.
+
+An answer is a labelled row. With several labels it is one class of a row, scored as a question
+with two classes: 0 for no and 1 for yes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from edgefuse import metrics
+from edgefuse.evaluation.intervals import Resampler
+from edgefuse.fitting.rows import group_indexes
+from edgefuse.runtime import Batch
+
+ACTIONS = ("act", "ask", "block", "abstain")
+
+
+@dataclass
+class Truth:
+    """The known answers.
+
+    Attributes
+    ----------
+    rows : int (answers,), each one's row in the data
+    columns : int (answers,), its class if there are several labels; else None
+    values : int (answers,), the true class, or 0 and 1
+    groups : (rows in the data,), or None
+    row_weights : (rows in the data,), such as 1 over the chance that a logged row was reviewed
+    prior : (classes,), the shares to reweight the answers to; None takes them as they come
+    """
+
+    rows: np.ndarray
+    columns: np.ndarray | None
+    values: np.ndarray
+    groups: np.ndarray | None
+    row_weights: np.ndarray
+    prior: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls,
+        labels: np.ndarray,
+        groups: np.ndarray | None,
+        row_weights: np.ndarray,
+        prior: np.ndarray | None,
+    ) -> Truth:
+        """Take class indexes (rows,) with -1 for unknown, or 0 and 1 (rows, classes) with NaN."""
+        known = np.nonzero(labels >= 0)
+        columns = known[1] if labels.ndim == 2 else None
+        return cls(known[0], columns, labels[known].astype(np.intp), groups, row_weights, prior)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, picked: np.ndarray) -> Truth:
+        """Return some answers, weighted afresh."""
+        columns = None if self.columns is None else self.columns[picked]
+        return replace(self, rows=self.rows[picked], columns=columns, values=self.values[picked])
+
+    def pick(self, table: np.ndarray) -> np.ndarray:
+        """Return each answer's entry in an array (rows,), or (rows, classes) for several labels."""
+        by_row = self.columns is None or table.ndim == 1
+        return table[self.rows] if by_row else table[self.rows, self.columns]
+
+    def table(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return (answers, classes) or (answers, 2), from probabilities (rows, classes)."""
+        if self.columns is not None:
+            yes = self.pick(probabilities)
+            return np.column_stack((1 - yes, yes))
+        return probabilities if len(probabilities) == len(self) else probabilities[self.rows]
+
+    def name(self, classes: tuple[str, ...], answer: int, value: int) -> str:
+        """Name one answer's true value or label: a class, or with several labels "no CLASS"."""
+        if self.columns is not None:
+            return ("" if value else "no ") + classes[self.columns[answer]]
+        return classes[value] if value >= 0 else "(none)"
+
+    def n_rows(self, among: np.ndarray | slice = slice(None)) -> int:
+        return int(np.count_nonzero(np.bincount(self.rows[among])))
+
+    @cached_property
+    def everything(self) -> np.ndarray:
+        return np.ones(len(self), bool)
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        """Int (answers,): the class that is present; -1 for a "no" among several labels."""
+        return self.values if self.columns is None else np.where(self.values, self.columns, -1)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Float (answers,). Under a prior, importance weights: each class gets its own share."""
+        if self.prior is None:
+            return self.row_weights[self.rows].astype(float)
+        if self.columns is None:
+            return self.prior[self.values] * len(self) / np.bincount(self.values)[self.values]
+        cells, yes = 2 * self.columns + self.values, self.prior[self.columns]
+        seen = np.bincount(cells)[cells] / np.bincount(self.columns)[self.columns]
+        return np.where(self.values, yes, 1 - yes) / seen
+
+    @cached_property
+    def _group_indexes(self) -> np.ndarray | None:
+        if self.groups is None:
+            return None
+        rows, index = np.unique(self.rows, return_inverse=True)
+        groups = group_indexes(self.groups[rows])
+        return None if groups is None else groups[index]
+
+    @property
+    def n_groups(self) -> int | None:
+        return None if self._group_indexes is None else int(self._group_indexes.max()) + 1
+
+    @cached_property
+    def resampler(self) -> Resampler:
+        """It draws whole groups, or else whole rows."""
+        clusters = self._group_indexes
+        if clusters is None:
+            rank = np.cumsum(np.diff(self.rows, prepend=self.rows[:1]) != 0)
+            clusters = np.random.default_rng(0).permutation(self.n_rows())[rank]
+        return Resampler(clusters, self.weights)
+
+
+@dataclass
+class Answers:
+    """What an artifact decided about each answer of a `Truth`.
+
+    Attributes
+    ----------
+    table : (answers, classes) or (answers, 2), the probabilities
+    labels : int (answers,), like `Truth.values`; -1 where it abstained
+    actions : int (answers,), into `ACTIONS`
+    """
+
+    truth: Truth
+    table: np.ndarray
+    labels: np.ndarray
+    actions: np.ndarray
+
+    @classmethod
+    def of(cls, batch: Batch, truth: Truth) -> Answers:
+        codes = np.array([ACTIONS.index(action) for action, _ in batch.verdict_names], np.int8)
+        labels, actions = batch.label_indexes, truth.pick(codes[batch.verdicts])
+        if truth.columns is not None:  # one class may be acted on while its row asks
+            labels, actions = batch.label_matrix.astype(np.int8), actions * ~truth.pick(batch.acted)
+        return cls(truth, truth.table(batch.probabilities), truth.pick(labels), actions)
+
+    def take(self, picked: np.ndarray) -> Answers:
+        parts = (self.table[picked], self.labels[picked], self.actions[picked])
+        return Answers(self.truth.take(picked), *parts)
+
+    def escaped(self, classes: Sequence[int]) -> np.ndarray:
+        """Return bool (answers,): those acted on as none of these classes, or as a "no"."""
+        return self.acted & ~np.isin(self.labels, classes if self.truth.columns is None else [1])
+
+    @cached_property
+    def acted(self) -> np.ndarray:
+        return self.actions == 0
+
+    @cached_property
+    def right(self) -> np.ndarray:
+        return self.labels == self.truth.values
+
+    @cached_property
+    def acted_wrongly(self) -> np.ndarray:
+        return self.acted & ~self.right
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """The probability of each label."""
+        return self.table[np.arange(len(self.table)), self.labels]
+
+    @cached_property
+    def log_loss(self) -> np.ndarray:
+        return metrics.row_log_loss(self.table, self.truth.values)
+
+
+def split_by(keys: np.ndarray) -> dict[Any, np.ndarray]:
+    """Return the indexes of each distinct key, in order."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    return dict(zip(ordered[starts].tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def split_by_name(names: np.ndarray | None, truth: Truth) -> dict[str, np.ndarray]:
+    """Return the answers of each site or task in `names` (rows,); the unnamed one is "default"."""
+    split = {} if names is None else split_by(truth.pick(names))
+    return {name or "default": own for name, own in split.items()}

@@ -1,0 +1,138 @@
+"""How well one class is found among the rest, in the terms of a clinic and of a plant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgefuse import metrics
+from edgefuse.artifact import Artifact
+from edgefuse.errors import ConfigError, choices
+from edgefuse.evaluation.answers import Answers
+from edgefuse.evaluation.intervals import Resampler, wilson
+from edgefuse.evaluation.result import Detection, Interval
+
+_DOMINANT = 0.8  # the share from which one class is the normal case, and the others are findings
+_CURVE_POINTS = 64
+
+
+def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = None) -> list[int]:
+    """Return those named; else those that the rule guards, the rare ones, or the second of two."""
+    config, classes = artifact.config, artifact.config.classes
+    if named:
+        names = [str(name) for name in named] if isinstance(named, list | tuple) else [str(named)]
+        for name in set(names).difference(classes):
+            raise ConfigError(f"positive: there is no class {name!r}. {choices(name, classes)}")
+        if len(set(names)) == len(classes) and not config.multi_label:
+            raise ConfigError("positive: it names every class. Leave out the normal one.")
+        return [classes.index(name) for name in dict.fromkeys(names)]
+    guarded: set[str | None] = {config.unknown}
+    for rule in (config.decision, *config.decision.tasks.values()):
+        guarded.update(rule.max_miss)
+        if (costs := rule.costs) is not None:
+            worst = [max(costs.mistakes.get(c, {}).values(), default=costs.other) for c in classes]
+            least = min(worst)
+            guarded.update(c for c, cost in zip(classes, worst, strict=True) if cost > least)
+    found = [k for k, name in enumerate(classes) if name in guarded]
+    if config.multi_label:
+        return found
+    normal = int(artifact.fuser.log_prior.argmax())
+    share = np.exp(artifact.fuser.log_prior[normal])
+    if share >= _DOMINANT and normal not in found and config.unknown is None:
+        return [k for k in range(len(classes)) if k != normal]
+    if len(found) == len(classes):
+        found.remove(normal)
+    return found or [1] * (len(classes) == 2)
+
+
+def detect(answers: Answers, classes: Sequence[int]) -> Detection:
+    """Score some classes, taken as one, against the rest. With several labels, give just one."""
+    if answers.truth.columns is not None:
+        answers, classes = answers.take(answers.truth.columns == classes[0]), [1]
+    truth, resampler = answers.truth, answers.truth.resampler
+    is_positive, flagged = np.isin(truth.values, classes), np.isin(answers.labels, classes)
+    share = resampler.average(is_positive) if len(truth) else 0.0
+    found: dict[str, tuple[float, Interval]] = {}
+    for name, hits, among, scale in (
+        ("sensitivity", flagged, is_positive, 1),
+        ("specificity", ~flagged, ~is_positive, 1),
+        ("ppv", is_positive, flagged, 1),
+        ("npv", ~is_positive, ~flagged, 1),
+        ("caught", ~answers.acted | flagged, is_positive, 1),
+        ("escapes_per_1000", answers.acted & ~flagged, is_positive, 1000 * share),
+        ("false_rejects_per_1000", answers.acted & flagged, ~is_positive, 1000 * (1 - share)),
+        ("questions_per_1000", ~answers.acted, truth.everything, 1000),
+    ):
+        if among.any():
+            rate, (low, high) = resampler.rate(hits, among)
+            found[name] = scale * rate, (scale * low, scale * high)
+    n_positive, curve = int(is_positive.sum()), []
+    if 0 < n_positive < len(truth):
+        chance = np.minimum(answers.table[:, classes].sum(axis=1), 1)
+        ranking = metrics.ranking(chance, is_positive, truth.weights)
+        curve = _thinned(ranking)
+        found |= _areas(ranking, chance, is_positive, resampler)
+        if truth.prior is not None:
+            bounds = _predictive_values(found["sensitivity"][1], found["specificity"][1], share)
+            found |= {name: (found[name][0], bounds[name]) for name in bounds if name in found}
+    return Detection(
+        n_positive,
+        len(truth) - n_positive,
+        share,
+        {name: interval for name, (_, interval) in found.items()},
+        curve,
+        **{name: value for name, (value, _) in found.items()},
+    )
+
+
+def _thinned(ranking: metrics.Ranking) -> list[tuple[float, float, float, float]]:
+    """Return points at even steps along the ROC curve, with precision interpolated.
+
+    That is the best precision at the same recall or more (Manning et al. 2008): it cannot zigzag.
+    """
+    precision = np.maximum.accumulate(ranking.precision[::-1])[::-1]
+    travelled = ranking.sensitivity + ranking.false_positive_rate
+    steps = np.linspace(0, travelled[-1], 2 * _CURVE_POINTS)
+    kept = np.unique(np.searchsorted(travelled, steps))
+    columns = (ranking.thresholds, ranking.false_positive_rate, ranking.sensitivity, precision)
+    return list(zip(*(column[kept].tolist() for column in columns), strict=True))
+
+
+def _areas(
+    ranking: metrics.Ranking, chance: np.ndarray, is_positive: np.ndarray, resampler: Resampler
+) -> dict[str, tuple[float, Interval]]:
+    """Return both areas, with bootstrap intervals on the arcsine scale, which stay in range."""
+    # The spread is taken from cells cut around the positives' chances, to keep it cheap.
+    cuts = np.unique(
+        np.quantile(chance[is_positive], np.linspace(0, 1, _CURVE_POINTS), method="lower")
+    )
+    cells = 2 * len(cuts) - np.searchsorted(cuts, chance) - np.searchsorted(cuts, chance, "right")
+    hits, misses = (
+        resampler.sums(1.0, among, cells[among], 2 * len(cuts) + 1).cumsum(axis=1)
+        for among in (is_positive, ~is_positive)
+    )
+    found, n_rarer = {}, min(is_positive.sum(), (~is_positive).sum())
+    with np.errstate(all="ignore"):
+        drawn = metrics.Ranking(cuts, hits, misses)
+        for name in ("auroc", "average_precision"):
+            area = min(float(getattr(ranking, name)), 1.0)
+            half = resampler.margin(getattr(drawn, name))
+            interval = wilson(area, n_rarer)
+            if half > 1e-9 and 1e-9 < area < 1 - 1e-9:
+                angle = half / np.sqrt(area * (1 - area)) * np.array([-0.5, 0.5])
+                ends = np.sin(np.clip(np.arcsin(area**0.5) + angle, 0, np.pi / 2)) ** 2
+                interval = float(ends[0]), float(ends[1])
+            found[name] = area, interval
+    return found
+
+
+def _predictive_values(
+    sensitivity: Interval, specificity: Interval, share: float
+) -> dict[str, Interval]:
+    """Return bounds by Bayes' rule. In enriched rows, counting would make them far too narrow."""
+    hit, clear = share * np.array(sensitivity), (1 - share) * np.array(specificity)
+    with np.errstate(all="ignore"):
+        ppv, npv = hit / (hit + 1 - share - clear), clear / (clear + share - hit)
+    ends = np.nan_to_num([ppv, npv]).clip(0, 1).tolist()
+    return {"ppv": (ends[0][0], ends[0][1]), "npv": (ends[1][0], ends[1][1])}

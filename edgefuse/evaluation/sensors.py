@@ -1,0 +1,145 @@
+"""What becomes of the decisions when a sensor is absent, and when it breaks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from edgefuse.artifact import Artifact
+from edgefuse.evaluation.actions import answer_costs
+from edgefuse.evaluation.result import Trouble
+from edgefuse.evaluation.trial import Trial
+from edgefuse.fitting.rows import Rows
+from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.runtime import Batch, Runtime
+from edgefuse.runtime.faults import FAULTS, broken
+
+WORKING, ABSENT = "working", "absent"
+# Each fault is a replay of its own, so a sample is used: the smaller, the more a row holds.
+_FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _MOST_VALUES = 300, 5000, 16_000, 1_500_000
+_SHARE_ABSENT, _SHARE_BROKEN = 0.02, 0.005  # of its time, for each sensor, in `expected_loss`
+
+
+def sensor_troubles(
+    trial: Trial, runtime: Runtime, interest: list[int]
+) -> dict[str, dict[str, Trouble]]:
+    """Return each reading's outcomes: "working", "absent", then with each fault that applies."""
+    config, columns = trial.artifact.config, trial.data.columns if trial.data else {}
+    n_values = max(
+        len(config.signals) * len(config.classes),
+        sum(x[0].size for x in columns.values() if x.ndim > 1),
+    )
+    most = min(_ROWS_IN_ALL // len(config.readings), _MOST_VALUES // n_values)
+    trial = trial.sample(int(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
+    matters = np.isin(trial.truth.classes, interest)
+
+    def trouble(batch: Batch, noticed: np.ndarray | None = None) -> Trouble:
+        answers, average = trial.answers(batch), trial.truth.resampler.average
+        return Trouble(
+            n_rows=len(trial.rows),
+            accuracy=average(answers.right),
+            confidence=average(answers.confidence * (answers.labels >= 0)),
+            log_loss=average(answers.log_loss),
+            acted=average(answers.acted),
+            acted_wrongly=average(answers.acted_wrongly),
+            escaped=average(answers.escaped(interest), matters) if matters.any() else None,
+            noticed=None if noticed is None else float(noticed.mean()),
+        )
+
+    working = trouble(_replayed(trial, trial.rows.outputs))
+    found: dict[str, dict[str, Trouble]] = {}
+    for reading, state, batch in _mishaps(trial, runtime):
+        doubted = any_in_row(batch.doubted[:, _takers(trial, reading)])
+        own = found.setdefault(reading, {WORKING: working})
+        own[state] = trouble(batch, None if state == ABSENT else doubted)
+    return found
+
+
+def expected_loss(artifact: Artifact, rows: Rows) -> np.ndarray:
+    """Return each known answer's loss (answers,), with sensors that now and then fail.
+
+    The loss is the rule's cost where it has `costs`, and otherwise log loss. It is weighted so
+    that its plain mean holds at the declared prior. No model runs, so a fault is put into the
+    outputs of every signal that takes the reading.
+    """
+    trial = Trial(artifact, rows)
+
+    def loss(batch: Batch) -> np.ndarray:
+        answers = trial.answers(batch)
+        costs = answer_costs(trial, answers)
+        return answers.log_loss if costs is None else costs
+
+    working = loss(trial.decide())
+    total = working.copy()
+    for _, state, batch in _mishaps(trial, None):
+        total += (_SHARE_ABSENT if state == ABSENT else _SHARE_BROKEN / 2) * (loss(batch) - working)
+    return total * trial.truth.weights / trial.truth.weights.mean()
+
+
+def _mishaps(trial: Trial, runtime: Runtime | None) -> Iterator[tuple[str, str, Batch]]:
+    """Yield each reading, a state that it may be in from the first row on, and the decisions."""
+    outputs = trial.rows.outputs
+    for reading in trial.artifact.config.readings:
+        takers = _takers(trial, reading)
+        if not outputs.present[:, takers].any():
+            continue
+        yield reading, ABSENT, _replayed(trial, outputs.only(~takers))
+        for fault in () if trial.is_log else FAULTS:
+            if (found := _with_fault(trial, runtime, reading, fault)) is not None:
+                yield reading, fault, _replayed(trial, _merged(outputs, found, takers))
+
+
+def _with_fault(trial: Trial, runtime: Runtime | None, reading: str, fault: str) -> Outputs | None:
+    """Return outputs that are right for the reading's signals; None if the fault does not apply."""
+    config, outputs, data = trial.artifact.config, trial.rows.outputs, trial.data
+    takers, rng = _takers(trial, reading), np.random.default_rng(0)
+    specs = {
+        name: spec
+        for (name, spec), takes in zip(config.signals.items(), takers, strict=True)
+        if takes
+    }
+    needed = {other for name in specs for other in config.readings_of(name)}
+    is_plain = len(needed) == 1 and not any(spec.keep_state for spec in specs.values())
+    can_run = runtime is not None and data is not None and reading in data.columns
+    # Where the same reading always gives the same outputs, they are moved and no model runs.
+    if fault in ("frozen", "shuffled") and (is_plain or not can_run):
+        first = any_in_row(outputs.present[:, takers]).argmax()
+        n_rows = outputs.n_rows
+        return outputs.take(
+            np.full(n_rows, first) if fault == "frozen" else rng.permutation(n_rows)
+        )
+    if runtime is None or data is None or not can_run:
+        return None
+    if is_once := is_plain and fault == "zero":
+        data = data.take(slice(1))
+    is_scaled = fault in ("zero", "x10")
+    column = broken(data.columns[reading], fault, rng)
+    if column is None or (is_scaled and any(spec.traits.is_category for spec in specs.values())):
+        return None
+    columns = {name: x for name, x in data.columns.items() if name in needed} | {reading: column}
+    found = runtime.outputs_on(replace(data, columns=columns))
+    return found.take(np.zeros(outputs.n_rows, np.intp)) if is_once else found
+
+
+def _merged(healthy: Outputs, faulty: Outputs, takers: np.ndarray) -> Outputs:
+    pairs = zip(healthy.values, faulty.values, takers, strict=True)
+    odd = [np.zeros_like(takers, np.int16) if x.odd is None else x.odd for x in (faulty, healthy)]
+    return replace(
+        healthy,
+        values=[bad if takes else good for good, bad, takes in pairs],
+        odd=np.where(takers, *odd) if max(x.ndim for x in odd) > 1 else None,
+    )
+
+
+def _replayed(trial: Trial, outputs: Outputs) -> Batch:
+    """Decide in the order of the rows' times. Files without are often sorted, so are shuffled."""
+    shuffled = np.random.default_rng(1).permutation(outputs.n_rows)
+    return trial.decide(outputs, shuffled if trial.rows.time is None else None)
+
+
+def _takers(trial: Trial, reading: str) -> np.ndarray:
+    """Return bool (signals,): those that take a reading."""
+    config = trial.artifact.config
+    return np.array([reading in config.readings_of(name) for name in config.signals])

@@ -1,0 +1,188 @@
+"""An artifact's outputs on labelled rows, and ways of deciding on them again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgefuse.artifact import Artifact
+from edgefuse.data import Dataset, read_data
+from edgefuse.data.dataset import listed
+from edgefuse.errors import DataError
+from edgefuse.evaluation.answers import Answers, Truth
+from edgefuse.field.log.database import is_log
+from edgefuse.field.log.labelled import read_sample
+from edgefuse.fitting.face_value import declared_log_prior
+from edgefuse.fitting.findings import has_face_value, raw_fuser
+from edgefuse.fitting.fingerprint import share_fitted_on
+from edgefuse.fitting.rows import Rows, random_sample
+from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.softmax import sigmoid, softmax
+from edgefuse.runtime import Batch, Runtime
+from edgefuse.runtime.block import Circumstances, Progress
+from edgefuse.runtime.scope import Scopes
+
+
+@dataclass
+class Trial:
+    """Every model has run on every row, so nothing here runs one again.
+
+    Attributes
+    ----------
+    rows : those with no label only feed the history and the watch
+    data : the readings behind `rows`; None for a log
+    site, task, exits_early, watches : as the artifact was loaded
+    """
+
+    artifact: Artifact
+    rows: Rows
+    data: Dataset | None = None
+    site: str = ""
+    task: str = ""
+    exits_early: bool = True
+    watches: bool = True
+
+    @classmethod
+    def read(
+        cls, runtime: Runtime, source: Any, progress: Progress | None, others: Sequence[str] = ()
+    ) -> Trial:
+        """Read data or a log. A label among `others` that the artifact lacks counts as none."""
+        config, data = runtime.artifact.config, None
+        if isinstance(source, str | os.PathLike) and is_log(source):
+            rows = read_sample(source, runtime.artifact)
+            rows = replace(rows, as_it_comes=np.ones(len(rows), bool))
+        else:
+            removed = config.removed + tuple(sorted(set(others).difference(config.classes)))
+            data = read_data(source, replace(config, removed=removed), labelled=True)
+            rows = Rows.of(data, runtime.outputs_on(data, progress))
+        if not rows.has_label.any():
+            raise DataError(f"{rows.source} has no labelled row. Give each row's true class.")
+        loaded = runtime.site, runtime.task, runtime.exits_early, runtime.watches
+        return cls(runtime.artifact, rows, data, *loaded)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.artifact.config.classes
+
+    @property
+    def is_log(self) -> bool:
+        """Whether the rows are a log's: weighted already, and too scattered to be watched."""
+        return self.rows.as_it_comes is not None and bool(self.rows.as_it_comes.any())
+
+    @cached_property
+    def truth(self) -> Truth:
+        config, rows, prior = self.artifact.config, self.rows, None
+        if config.prior is not None and not self.is_log:
+            prior = self.artifact.fuser.prior
+            if not config.multi_label:
+                prior = np.exp(declared_log_prior(config.prior, config.classes))
+        return Truth.of(rows.labels, rows.group, rows.weights, prior)
+
+    @cached_property
+    def known(self) -> Circumstances:
+        """A check that the rows do not record is taken as passed, or nothing would be acted on."""
+        passed = np.ones(len(self.rows), np.float32)
+        checks = {name: self._columns.get(name, passed) for name in self.artifact.config.checks}
+        return replace(Circumstances.of(self.rows, self.site, self.task), checks=checks)
+
+    @property
+    def was_fitted_on(self) -> bool:
+        """Whether many of these rows are among those that the artifact was fitted on."""
+        sketch, config = self.artifact.report.fingerprint, self.artifact.config
+        return share_fitted_on(sketch, self.rows.outputs, config) >= 0.25
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed about the rows, or left out of them."""
+        notes = list(self.rows.notes)
+        if unrecorded := [n for n in self.artifact.config.checks if n not in self._columns]:
+            notes.append(f"The rows do not record {listed(unrecorded)}, which is taken as passed.")
+        return notes
+
+    def decide(self, outputs: Outputs | None = None, order: np.ndarray | None = None) -> Batch:
+        """Decide as the runtime would. The watch follows `order`, or else the rows' times."""
+        return Batch(
+            self._scopes,
+            self.rows.outputs if outputs is None else outputs,
+            replace(self.known, order=order),
+            early_exit=self.exits_early,
+            watch=self.watches and not self.is_log,
+        )
+
+    def with_only(self, keep: np.ndarray, early_exit: bool = True) -> Batch:
+        """Decide, with no watch, on the signals kept: bool (signals,) or (rows, signals)."""
+        # A history is worked out afresh from the times, unless it is itself hidden.
+        forgets = keep.ndim == 1 and (self._is_memory & ~keep).any()
+        known = replace(self.known, time=None) if forgets else self.known
+        outputs, exits = self.rows.outputs.only(keep), early_exit and self.exits_early
+        return Batch(self._scopes, outputs, known, early_exit=exits, watch=False)
+
+    def alone(self, signal: int) -> Batch:
+        """Decide on one signal. A history still recalls what all the others said."""
+        return self.recalled.with_only(self._one(signal), early_exit=False)
+
+    def answers(self, batch: Batch) -> Answers:
+        return Answers.of(batch, self.truth)
+
+    def at_face_value(self, signal: int | None) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the probabilities of an uncalibrated signal, or of all, and the rows with any."""
+        config, outputs = self.artifact.config, self.rows.outputs
+        raw = raw_fuser(
+            config, [m.width for m in self.artifact.fuser.maps], self.artifact.galleries
+        )
+        if signal is None:
+            has_any = has_face_value(config, raw)[-1]
+        else:
+            traits = list(config.signals.values())[signal].traits
+            outputs = outputs.only(self._one(signal))
+            has_any = not (traits.is_learnt or traits.is_memory)
+        if not has_any:
+            return None
+        quality = None if outputs.quality is None else np.sign(outputs.quality)
+        scores, used = raw.scores(replace(outputs, quality=quality))
+        return (sigmoid if config.multi_label else softmax)(scores), any_in_row(used)
+
+    def sample(self, most_rows: int) -> Trial:
+        """Return about so many of the labelled rows, in their order."""
+        labelled = np.flatnonzero(self.rows.has_label)
+        picked = labelled[random_sample(len(labelled), most_rows, seed=0)]
+        return replace(self, rows=self.rows.take(picked), data=self.data and self.data.take(picked))
+
+    @cached_property
+    def recalled(self) -> Trial:
+        """The same rows with no times, and with each history's output written in."""
+        outputs = self.rows.outputs
+        if self._is_memory.any():
+            outputs = self.with_only(np.ones_like(self._is_memory), early_exit=False).outputs
+        return replace(self, rows=replace(self.rows, outputs=outputs, time=None))
+
+    def row_name(self, row: int) -> str:
+        """Name a row by its place in the data and any file that it reads; in a log, by its time."""
+        if self.data is None:
+            assert self.rows.time is not None
+            return f"{datetime.fromtimestamp(self.rows.time[row], timezone.utc):%Y-%m-%d %X} UTC"
+        cells = (column[row] for column in self._columns.values() if column.dtype == object)
+        file = next((f" ({cell.name})" for cell in cells if isinstance(cell, Path)), "")
+        return self.data.where(row).removeprefix(f"{self.data.source}, ") + file
+
+    def _one(self, signal: int) -> np.ndarray:
+        return np.arange(len(self._is_memory)) == signal
+
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        return self.data.columns if self.data else {}
+
+    @cached_property
+    def _scopes(self) -> Scopes:
+        return Scopes(self.artifact)
+
+    @cached_property
+    def _is_memory(self) -> np.ndarray:
+        return np.array([spec.traits.is_memory for spec in self.artifact.config.signals.values()])

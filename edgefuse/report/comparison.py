@@ -1,0 +1,104 @@
+"""A comparison of two artifacts as people read it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from edgefuse.evaluation.compare import Change, Changes, Comparison
+from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
+from edgefuse.report.page import Picture, Report
+from edgefuse.report.tables import Table, ranged
+
+_MOST_ROWS = 20
+_MEASURES = {
+    "log_loss": ("Log loss", ".3f"),
+    "accuracy": ("Right", ".1%"),
+    "acted": ("Acts on", ".1%"),
+    "acted_wrongly": ("Acts wrongly", ".1%"),
+    "error": ("Wrong among actions", ".1%"),
+    "cost": ("Mean cost", ".3g"),
+}
+
+
+class ComparisonReport(Report, Comparison):
+    """What `edgefuse.compare` returns. `worse` says whether to hold back the new artifact."""
+
+    @property
+    def verdict(self) -> list[str]:
+        loss = self.overall.log_loss
+        figures = (
+            f"log loss goes from {loss.old:.3f} to {loss.new:.3f} on {self.overall.n_rows:,} rows"
+        )
+        if self.worse:
+            first = f"The new artifact is clearly worse: {'; '.join(self.regressions[:6])}."
+        elif self.better:
+            first = f"The new artifact is clearly better: {figures}."
+        else:
+            first = f"These rows show no clear gain or harm: {figures}."
+        return [first, f"The action changes on {self.n_changed:,} of them.", *self.notes]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, "worse": self.worse, "better": self.better, **asdict(self)}
+
+    def heading(self) -> tuple[str, bool, list[str]]:
+        return f"{self.old} against {self.new}, on {self.data}", not self.worse, self.verdict
+
+    def sections(self) -> list[Table | Picture]:
+        overall = [
+            [name, format(c.old, form), format(c.new, form), _difference(c, form)]
+            for key, (name, form) in _MEASURES.items()
+            if (c := getattr(self.overall, key))
+        ]
+        changed = [
+            [c.row, c.true, f"{c.old_action}: {c.old_label}", f"{c.new_action}: {c.new_label}"]
+            for c in self.changed[:_MOST_ROWS]
+        ]
+        note = "New minus old, on the same rows. Brackets hold paired 95% intervals."
+        shown = f"New mistakes first. The JSON lists {len(self.changed):,}."
+        tables = [
+            Table("Overall", ["Measure", "Old", "New", "Change"], overall, note),
+            _part_table("site", self.sites),
+            _part_table("class", self.classes),
+            Table("Actions that changed", ["Where", "Really", "Old", "New"], changed, shown, 4),
+        ]
+        picture = Picture("Where it gains and loses", self._figure, "Lines are 95% intervals.")
+        return [tables[0], picture, *(table for table in tables[1:] if table.rows)]
+
+    def _figure(self) -> Any:
+        parts = {f"at {name}": c for name, c in _worst(self.sites).items()} | _worst(self.classes)
+        changes = [self.overall.log_loss, *(c.log_loss for c in parts.values())]
+        figure = new_figure(4.6, 0.8 + 0.28 * len(changes))
+        axes = figure.add_subplot()
+        axes.axvline(0, color=GREY, linestyle="--", linewidth=1)
+        for y, c in enumerate(changes):
+            colour = ORANGE if c.rose(0) else BLUE if c.fell(0) else GREY
+            axes.plot(c.interval, (y, y), color=colour)
+            axes.plot(c.difference, y, "o", color=colour)
+        names = ["(overall)", *(name[:22] for name in parts)]
+        axes.set_yticks(range(len(changes)), names, parse_math=False)
+        axes.set(xlabel="Change in log loss (left is better)", ylim=(len(changes) - 0.5, -0.5))
+        return figure
+
+
+def _worst(parts: dict[str, Changes]) -> dict[str, Changes]:
+    worst = sorted(parts, key=lambda name: -parts[name].log_loss.interval[0])[:_MOST_ROWS]
+    return {name: changes for name, changes in parts.items() if name in worst}
+
+
+def _part_table(kind: str, parts: dict[str, Changes]) -> Table:
+    shown = _worst(parts)
+    keys = [
+        key for key in _MEASURES if key != "error" and any(getattr(c, key) for c in shown.values())
+    ]
+    rows = [
+        [name, f"{c.n_rows:,}", *(_difference(getattr(c, key), _MEASURES[key][1]) for key in keys)]
+        for name, c in shown.items()
+    ]
+    note = f"The {_MOST_ROWS} that fare worst; the JSON has more." * (len(parts) > _MOST_ROWS)
+    headings = [kind.title(), "Rows", *(_MEASURES[key][0] for key in keys)]
+    return Table(f"Changes by {kind}", headings, rows, note)
+
+
+def _difference(change: Change, form: str) -> str:
+    return ranged(change.difference, change.interval, "+" + form)

@@ -1,0 +1,143 @@
+"""An evaluation's tables for engineers: scores, lift, rivals and thresholds."""
+
+from __future__ import annotations
+
+from edgefuse.evaluation.result import Evaluation, Interval, Lift, Part, Scores
+from edgefuse.report.tables import Table, number, percent
+
+_MOST_CLASSES = 30
+_HEADINGS = ["Rows", "Accuracy", "Log loss", "Brier", "ECE", "If perfect", "MCE"]
+
+
+def score_table(result: Evaluation) -> Table:
+    rows = [
+        [f"{name}, {stage}", *_scores(scores)]
+        for name, signal in result.signals.items()
+        for stage, scores in (("raw", signal.raw), ("calibrated", signal.calibrated))
+        if scores is not None
+    ]
+    note = (
+        "Log loss and Brier punish sure mistakes; lower is better. ECE and MCE are the average and "
+        "the widest gap between claimed and real, and 'If perfect' is the ECE from chance alone. "
+        "± is half the 95% interval."
+    )
+    return Table(
+        "Scores", ["Signal", *_HEADINGS], [*rows, ["(fused)", *_scores(result.fused)]], note
+    )
+
+
+def part_table(kind: str, parts: dict[str, Part]) -> Table:
+    rows = [[name, *_scores(part.fused)] for name, part in parts.items()]
+    return Table(f"By {kind}", [kind.title(), *_HEADINGS], rows)
+
+
+def class_table(result: Evaluation) -> Table:
+    items = list(result.classes.items())
+    note = (
+        "'Claimed' and 'Right' cover the rows given that label. 'Missed' were acted on as "
+        "something else."
+    )
+    if not result.interest and not result.multi_label:
+        note += " For one class's sensitivity and ROC curve, name it with --positive."
+    if len(items) > _MOST_CLASSES:
+        note += f" These are the {_MOST_CLASSES} found least often; the JSON has all {len(items)}."
+        items.sort(
+            key=lambda item: (2 if item[1].recall is None else item[1].recall, -item[1].n_rows)
+        )
+    rows = [
+        [
+            name,
+            f"{c.n_rows:,}",
+            *map(percent, (c.recall, c.claimed, c.precision, c.missed_by_acting)),
+            number(c.ece),
+        ]
+        for name, c in items[:_MOST_CLASSES]
+    ]
+    headings = ["Class", "Rows", "Found", "Claimed", "Right", "Missed", "ECE"]
+    return Table("By class", headings, rows, note)
+
+
+def lift_table(result: Evaluation) -> Table:
+    rows = [
+        [
+            name,
+            lift.verdict,
+            _cost(lift),
+            "-" if lift.restates is None else lift.restates,
+            percent(lift.accuracy_alone),
+            f"{100 * lift.accuracy_change:+.1f} ±{100 * _half(lift.accuracy_interval):.1f}",
+            f"{lift.log_loss_change:+.3f} ±{_half(lift.log_loss_interval):.3f}",
+            f"{100 * lift.acted_change:+.1f}",
+        ]
+        for name, lift in result.lift.items()
+    ]
+    headings = [
+        "Signal",
+        "Verdict",
+        "Costs",
+        "Errs like",
+        "Right alone",
+        "Accuracy, points",
+        "Log loss",
+        "Acts on, points",
+    ]
+    note = "The last three columns are what changes without the signal."
+    note += "".join(f" {name}: {lift.reason}." for name, lift in result.lift.items())
+    return Table("Lift: what each signal adds", headings, rows, note, n_names=4)
+
+
+def rival_table(result: Evaluation) -> Table:
+    rows = [[name] for name in result.rivals["recorded"]]
+    for table in result.rivals.values():
+        for row, one in zip(rows, table.values(), strict=True):
+            row += [percent(one.accuracy), number(one.log_loss), number(one.ece)]
+    scores = ["Accuracy", "Log loss", "ECE"]
+    note = (
+        "The usual ways of fusing, given the same calibrated signals. "
+        "'With gaps' loses each reading half the time, but keeps one."
+    )
+    return Table(
+        "Head to head", ["Method", *scores, *(f"{s} with gaps" for s in scores)], rows, note
+    )
+
+
+def threshold_table(result: Evaluation) -> Table:
+    actions = result.actions
+    shares = ", ".join(f"{action} {share:.1%}" for action, share in actions.shares.items() if share)
+    note = f"The rule in force: {actions.rule} Here: {shares}."
+    if actions.error is not None and actions.interval is not None:
+        low, high = actions.interval
+        note += f" Wrong among acted: {actions.error:.1%} ({low:.1%} to {high:.1%})."
+    if actions.worst_group is not None and actions.worst_group[1]:
+        note += f" Worst group: {actions.worst_group[0]!r}, {actions.worst_group[1]:.1%}."
+    if actions.mean_cost is not None:
+        note += f" Mean cost: {actions.mean_cost:.4g}."
+    points = {}
+    for threshold in (0.99, 0.95, 0.9, 0.8, 0.6, 0.0):
+        if above := [point for point in actions.curve if point[0] >= threshold]:
+            points[above[-1]] = list(map(percent, above[-1]))
+    headings = ["Threshold", "Acts on", "Wrong"]
+    return Table("Where to set the threshold", headings, list(points.values()), note, n_names=0)
+
+
+def _scores(s: Scores) -> list[str]:
+    return [
+        f"{s.n_rows:,}",
+        f"{s.accuracy:.1%} ±{100 * _half(s.intervals['accuracy']):.1f}",
+        f"{s.log_loss:.3f} ±{_half(s.intervals['log_loss']):.3f}",
+        number(s.brier),
+        f"{s.ece:.3f} ±{_half(s.intervals['ece']):.3f}",
+        number(s.ece_if_calibrated),
+        number(s.mce),
+    ]
+
+
+def _half(interval: Interval) -> float:
+    return (interval[1] - interval[0]) / 2
+
+
+def _cost(lift: Lift) -> str:
+    measured = ((lift.ms, "ms"), (lift.memory_mb, "MB"), (lift.energy_mj, "mJ"))
+    parts = [f"{x:.3g} {unit}" for x, unit in measured if x is not None]
+    parts += filter(None, (lift.permission, "personal data" * lift.personal_data))
+    return ", ".join(parts) or "-"
