@@ -38,6 +38,8 @@ class SummaryRow:
     ece_after: float
     accuracy_before: float | None = None  # a category has no "before"
     ece_before: float | None = None
+    f1_after: float | None = None  # with `multi_label`, where the others count each yes or no
+    f1_before: float | None = None
 
 
 @dataclass(eq=False)

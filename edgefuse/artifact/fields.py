@@ -49,6 +49,8 @@ ADDED_IN_2: dict[str, Any] = {
     "Config.multi_label": False,
     "Artifact.health": None,
     "Fuser.multi_label": False,
+    "SummaryRow.f1_after": None,
+    "SummaryRow.f1_before": None,
     "SignalMap.odds": False,
     "SignalMap.knots": None,
     "SignalMap.heights": None,

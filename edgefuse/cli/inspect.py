@@ -40,20 +40,24 @@ def summary_table(artifact: Artifact) -> Table:
     """Return the before-and-after table that fitting left in the artifact."""
     from edgefuse.report.tables import Table, number, percent
 
-    chosen = artifact.report.chosen
+    chosen, multi_label = artifact.report.chosen, artifact.config.multi_label
     rows = [
         [
             row.name,
             chosen.get(row.name, chosen["fusion"]),
-            f"{percent(row.accuracy_before)} > {percent(row.accuracy_after)}",
+            f"{number(row.f1_before)} > {number(row.f1_after)}"
+            if multi_label
+            else f"{percent(row.accuracy_before)} > {percent(row.accuracy_after)}",
             f"{number(row.ece_before)} > {number(row.ece_after)}",
         ]
         for row in artifact.report.summary
     ]
     return Table(
         "Before > after, on rows that were not fitted on",
-        ["Signal", "Chosen", "Accuracy", "ECE"],
+        ["Signal", "Chosen", "F1" if multi_label else "Accuracy", "ECE"],
         rows,
+        "Every class's yes or no counts once. F1 is 1 with no miss and no false alarm."
+        * multi_label,
         n_names=2,
     )
 
@@ -69,7 +73,8 @@ def _show_artifact(artifact: Artifact) -> None:
         else "not calibrated"
     )
     show.say(f"Artifact {artifact.id}, {fitted}; confidence is capped at {artifact.fuser.cap:.2%}.")
-    show.say(f"{len(config.classes):,} classes: {listed(config.classes)}")
+    several = ", of which any number may be true" * config.multi_label
+    show.say(f"{len(config.classes):,} classes{several}: {listed(config.classes)}")
     show_rules(artifact)
     for c in artifact.corrections:
         show.say(

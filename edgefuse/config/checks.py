@@ -6,7 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from edgefuse.config.kinds import KINDS
-from edgefuse.config.spec import QUALITY_SUFFIX, ROW_COLUMNS, Config, DecisionSpec, SignalSpec
+from edgefuse.config.spec import (
+    NO_CLASS,
+    QUALITY_SUFFIX,
+    ROW_COLUMNS,
+    Config,
+    DecisionSpec,
+    SignalSpec,
+)
 from edgefuse.errors import ConfigError, choices
 from edgefuse.limits import MAX_CLASSES, MAX_SIGNALS
 
@@ -37,13 +44,29 @@ def check_config(config: Config) -> None:
     for key, least in (("min_signals", 1), ("min_quality", 0)):
         ok = least <= getattr(fusion, key) <= n_signals
         _need(ok, f"fusion.{key}", f"must be from {least} to the number of signals, {n_signals}")
-    ok = fusion.pool == "log" or not config.multi_label
-    _need(ok, "fusion.pool", "`multi_label` pools in log-odds; remove this key")
+    if config.multi_label:
+        _check_multi_label(config)
     _share(fusion.early_exit, "fusion.early_exit")
     _check_decision(config, config.decision, "decision", classes)
     for task, rule in config.decision.tasks.items():
         _need(not rule.tasks, f"decision.tasks.{task}.tasks", "tasks cannot be nested")
         _check_decision(config, rule, f"decision.tasks.{task}", classes)
+
+
+def _check_multi_label(config: Config) -> None:
+    signals = {f"signals.{name}": signal for name, signal in config.signals.items()}
+    unused = {
+        "unknown": config.unknown is not None,
+        "fusion.pool": config.fusion.pool != "log",
+        "fusion.final": config.fusion.final != "none",
+    } | {f"{key}.calibrator": signal.calibrator == "matrix" for key, signal in signals.items()}
+    for key, is_set in unused.items():
+        _need(not is_set, key, "with `multi_label` each class is its own yes or no; remove this")
+    priors = {f"{key}.trained_prior": signal.trained_prior for key, signal in signals.items()}
+    for key, prior in {"prior": config.prior, **priors}.items():
+        if isinstance(prior, dict | tuple):
+            ok = all(x < 1 for x in (prior.values() if isinstance(prior, dict) else prior))
+            _need(ok, key, "with `multi_label`, give the share of rows on which each class is true")
 
 
 def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collection[str]) -> None:
@@ -118,11 +141,18 @@ def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Colle
         free = name not in (*ROW_COLUMNS, *config.readings)
         _need(free, f"{key}.checks", f"{name!r} already names a signal's reading or a column")
     if rule.costs is not None:
+        classes = {*classes, NO_CLASS} if config.multi_label else classes
         _known(rule.costs.mistakes, classes, f"{key}.costs.mistakes")
         amounts = [rule.costs.ask or 0.0, rule.costs.other]
         for true_class, by_action in rule.costs.mistakes.items():
             _known(by_action, classes, f"{key}.costs.mistakes.{true_class}")
             _need(not by_action.get(true_class), f"{key}.costs", "a right answer costs nothing")
+            _need(
+                not config.multi_label or true_class == NO_CLASS or set(by_action) <= {NO_CLASS},
+                f"{key}.costs.mistakes",
+                f"with `multi_label`, write a miss as `{true_class}: {{none: 10}}` "
+                f"and a false alarm as `none: {{{true_class}: 2}}`",
+            )
             amounts += by_action.values()
         _need(min(amounts) >= 0, f"{key}.costs", "a cost cannot be negative")
 

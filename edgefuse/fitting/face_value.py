@@ -19,6 +19,9 @@ from edgefuse.fusion.softmax import log_softmax
 FACE_ZERO = 1e-9  # keeps a probability of 0 from being infinite in log-odds
 # Until there are rows, 0.1 of cosine is worth 2 in log-odds, and a match starts at 0.5.
 _COSINE_SCALE, _COSINE_MATCH = 20.0, 0.5
+# With several labels, a score too says yes from 0.5, as steeply as a probability does there.
+_SCORE_SCALE = 4.0
+_SILENCE = -1e-3  # log-odds just under even, so that a class is not a label until something says so
 
 
 @dataclass
@@ -31,6 +34,7 @@ class UnfittedSignal:
     knows : bool (classes,), the classes that it gives evidence about
     stranger : the `unknown` class, if this signal speaks for it by matching no other
     log_trained_prior : (classes,), as declared; 0 outside `knows`
+    multi_label : each class has its own log-odds, and so has any prior
     """
 
     index: int
@@ -39,14 +43,23 @@ class UnfittedSignal:
     knows: np.ndarray
     stranger: int | None
     log_trained_prior: np.ndarray | None
+    multi_label: bool = False
+
+    @property
+    def holds_prior(self) -> bool:
+        """Whether its output is a belief, with some prior already inside it."""
+        return self.spec.traits.holds_prior or (self.multi_label and self.map.odds)
 
     def face_value(self, log_prior: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the scale and offset (classes,) that take the features at their word."""
         offset = np.zeros(len(log_prior), np.float32)
-        if self.spec.traits.holds_prior:
+        if self.holds_prior:
             inside = log_prior if self.log_trained_prior is None else self.log_trained_prior
             offset -= inside * self.knows
         scale = _COSINE_SCALE if self.spec.traits.has_gallery else 1.0
+        if self.multi_label and self.spec.traits.can_match and not self.holds_prior:
+            scale = max(scale, _SCORE_SCALE)
+            offset -= (scale * _COSINE_MATCH + log_prior) * self.knows
         if self.stranger is not None:
             offset[self.stranger] = scale * _COSINE_MATCH
         return scale, offset
@@ -61,7 +74,9 @@ def uncalibrated_fuser(
     the size of its gallery.
     """
     signals = describe(config, widths, galleries)
-    log_prior = declared_log_prior(config.prior or "flat", config.classes)
+    log_prior = declared_log_prior(config.prior or "flat", config.classes, config.multi_label)
+    if config.multi_label and config.prior is None:
+        log_prior += _SILENCE
     no_overlap = np.zeros(len(signals), np.float32)
     terms = [
         Term(np.full_like(log_prior, scale), offset, no_overlap)
@@ -85,6 +100,7 @@ def build_fuser(
         "cap": config.fusion.cap or 0.999,
         "subsets": subsets_for(known, len(log_prior)),
         "sharpness": np.ones(2, np.float32) if config.fusion.pool == "linear" else None,
+        "multi_label": config.multi_label,
     }
     return Fuser(log_prior.astype(np.float32), tuple(maps), tuple(terms), **declared | fitted)
 
@@ -101,32 +117,39 @@ def describe(
 
 
 def declared_log_prior(
-    prior: str | dict[str, float] | Sequence[float], names: Sequence[str]
+    prior: str | dict[str, float] | Sequence[float], names: Sequence[str], as_odds: bool = False
 ) -> np.ndarray:
-    """Return a declared prior as logarithms, float32 in the order of `names`."""
+    """Return a declared prior as logarithms, or as log-odds: float32 in the order of `names`."""
     if isinstance(prior, dict):
         prior = [prior[name] for name in names]
-    logs = np.zeros(len(names)) if isinstance(prior, str) else np.log(prior)
-    return log_softmax(logs).astype(np.float32)
+    shares = np.full(len(names), 0.5) if isinstance(prior, str) else np.array(prior)
+    logs = np.log(shares / (1 - shares)) if as_odds else log_softmax(np.log(shares))
+    return logs.astype(np.float32)
 
 
 def _describe(
     config: Config, s: int, name: str, width: int, gallery: Gallery | None, index: dict[str, int]
 ) -> UnfittedSignal:
-    spec, n_classes = config.signals[name], len(index)
+    spec, n_classes, multi_label = config.signals[name], len(index), config.multi_label
     if spec.traits.is_learnt:
         # With no rows to learn from, a category is unseen and a value's curves are level.
         level = np.zeros((1, n_classes), np.float32)
         signal_map = SignalMap(0, table=level[:0])
         if spec.traits.is_value:
             signal_map = SignalMap(1, knots=np.zeros(1, np.float32), heights=level)
-        return UnfittedSignal(s, spec, signal_map, np.ones(n_classes, bool), None, None)
+        return UnfittedSignal(
+            s, spec, signal_map, np.ones(n_classes, bool), None, None, multi_label
+        )
 
     names = config.classes_of(name)
     columns = np.array([index.get(own, -1) for own in names])  # -1 for a removed class
     if gallery is not None:
         signal_map = comparing(SignalMap(width), gallery, n_classes)
         columns = np.unique(gallery.classes)
+    elif multi_label and width == len(names):
+        zero = FACE_ZERO if spec.traits.is_probability else None
+        take = placement(columns, n_classes)
+        signal_map = SignalMap(width, zero=zero, take=take, odds=zero is not None)
     elif width == len(names) or (width, len(names)) == (1, 2):
         zero = FACE_ZERO if spec.traits.is_probability else None
         speaks_for = columns[1:] if width == 1 and zero is None else columns
@@ -144,8 +167,9 @@ def _describe(
     inside = None
     if spec.trained_prior is not None:
         inside = np.zeros(n_classes, np.float32)
-        inside[columns[columns >= 0]] = declared_log_prior(spec.trained_prior, names)[columns >= 0]
+        declared = declared_log_prior(spec.trained_prior, names, multi_label)
+        inside[columns[columns >= 0]] = declared[columns >= 0]
     elif spec.calibrator == "none" and config.prior is not None:
         # An uncalibrated output is taken at its word under the prior that will apply.
-        inside = declared_log_prior(config.prior, config.classes) * knows
-    return UnfittedSignal(s, spec, signal_map, knows, stranger, inside)
+        inside = declared_log_prior(config.prior, config.classes, multi_label) * knows
+    return UnfittedSignal(s, spec, signal_map, knows, stranger, inside, multi_label)

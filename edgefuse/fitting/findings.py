@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,17 +20,23 @@ from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.screen import not_probabilities
-from edgefuse.fusion.softmax import top_classes
+from edgefuse.fusion.softmax import capped_sigmoid, top_classes
 
 FUSED = "(fused)"
 _MOST_VALUES = 1_000_000
 _ENOUGH_ROWS = 100
+_TRAINED_ON = (
+    "The signal {!r} is right on {:.1%} of the fit rows, as if it was trained on them. If it was, "
+    "the result is overconfident: fit on held-out rows."
+)
 
 
 def check_kinds(config: Config, outputs: Outputs, where: Callable[[int], str]) -> None:
     """Refuse outputs that cannot be what their `kind` says. `where` names a row."""
     for (name, spec), x in zip(config.signals.items(), outputs.values, strict=True):
-        if x is None or not spec.traits.is_probability or not (wrong := not_probabilities(x)).any():
+        if x is None or not spec.traits.is_probability:
+            continue
+        if not (wrong := not_probabilities(x, config.multi_label)).any():
             continue
         outside = ((x < 0) | (x > 1.001)).any(axis=1)
         row = int((outside if outside.any() else wrong).argmax())
@@ -40,7 +47,10 @@ def check_kinds(config: Config, outputs: Outputs, where: Callable[[int], str]) -
             )
         else:
             found = f"values that sum to {x[row].sum():.3g}"
-            remedy = "For independent sigmoids, declare `kind: scores`."
+            remedy = (
+                "For independent sigmoids, declare `kind: scores`, or `multi_label: true` "
+                "if several classes may be true at once."
+            )
         raise DataError(
             f"{where(row)}: the signal {name!r} is declared `probabilities` but has {found}. "
             f"{remedy}"
@@ -60,6 +70,9 @@ def has_face_value(config: Config, raw: Fuser) -> list[bool]:
     pairs = [(spec.traits, m) for spec, m in zip(config.signals.values(), raw.maps, strict=True)]
     is_raw_value = [t.per_class and not t.holds_prior and m.width == 1 for t, m in pairs]
     each = [t.holds_prior or t.has_gallery or (t.per_class and m.width > 1) for t, m in pairs]
+    if config.multi_label:
+        each = [t.per_class or t.has_gallery for t, _ in pairs]
+        return [*each, any(each)]
     return [*each, any(each) and not any(is_raw_value)]
 
 
@@ -76,13 +89,14 @@ def summarise(config: Config, fit: FusionFit, raw: Fuser) -> tuple[SummaryRow, .
         outputs = rows.outputs.only(np.arange(n_signals) == s) if s < n_signals else rows.outputs
         scores, used = held.scores(outputs)
         given = any_in_row(used)
-        if not given.any():
+        # With several labels, each signal is scored on the classes that it sees.
+        where = (used @ raw.sees) & (rows.labels >= 0) if config.multi_label else given
+        if not where.any():
             continue
-        after = _score(scores, fit.fuser.cap, rows, given)
-        before: tuple[float, ...] = ()
-        if has_before[s]:
-            before = _score(raw.scores(outputs)[0], 1.0, rows, given)
-        table.append(SummaryRow(name, int(given.sum()), *after, *before))
+        after = _score(scores, fit.fuser.cap, rows, where)
+        before = _score(raw.scores(outputs)[0], 1.0, rows, where) if has_before[s] else [None] * 3
+        figures: tuple[Any, ...] = (*after[:2], *before[:2], after[2], before[2])
+        table.append(SummaryRow(name, int(given.sum()), *figures))
     return tuple(table)
 
 
@@ -95,8 +109,14 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
             f"and confidence is capped at {fit.fuser.cap:.1%}. Aim for "
             f"{max(300, min(30 * n_classes, 3000))} or more."
         )
-    counts = np.bincount(rows.labels, minlength=n_classes)
-    if unseen := [config.classes[k] for k in np.flatnonzero(counts == 0)]:
+    counts = rows.class_counts(n_classes)
+    unseen = [config.classes[k] for k in np.flatnonzero(counts == 0)]
+    if unseen and config.multi_label:
+        warnings.append(
+            f"{len(unseen)} of {n_classes} classes are true on no fit row: {listed(unseen, 10)}. "
+            "They take the calibration that the others share, which nothing has tested on them."
+        )
+    elif unseen:
         warnings.append(
             f"No fit rows for {len(unseen)} of {n_classes} classes: {listed(unseen, 10)}. They can "
             "still be chosen, but nothing has tested their calibration."
@@ -110,17 +130,16 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
             )
         elif row is None or row.accuracy_before is None or not spec.traits.holds_prior:
             continue
+        elif config.multi_label:
+            if row.n_rows >= 50 and (row.f1_before or 0) >= 0.997:
+                warnings.append(_TRAINED_ON.format(name, row.accuracy_before))
         elif spec.traits.is_log_odds and _is_softmax(rows.outputs.values[s]):
             warnings.append(
                 f"The signal {name!r} is declared `logits`, but its outputs sum to 1. Declare "
                 "`kind: probabilities`, which calibrates them better."
             )
         elif row.n_rows >= 50 and row.accuracy_before >= (0.98 if scale > 1.3 else 0.997):
-            warnings.append(
-                f"The signal {name!r} is right on {row.accuracy_before:.1%} of the fit rows, as if "
-                "it was trained on them. If it was, the result is overconfident: fit on held-out "
-                "rows."
-            )
+            warnings.append(_TRAINED_ON.format(name, row.accuracy_before))
         elif (
             row.n_rows >= 50
             and row.accuracy_after > 0.5
@@ -138,9 +157,16 @@ def _is_softmax(x: np.ndarray | None) -> bool:
     return len(some) >= 10 and some.min() >= 0 and np.abs(some.sum(axis=1) - 1).max() < 0.1
 
 
-def _score(scores: np.ndarray, cap: float, rows: Rows, given: np.ndarray) -> tuple[float, float]:
+def _score(scores: np.ndarray, cap: float, rows: Rows, given: np.ndarray) -> Sequence[Any]:
+    """Return accuracy, ECE, and with several labels F1; all three then count each yes or no."""
+    if given.ndim > 1:
+        weights = np.broadcast_to(rows.weights[:, None], given.shape)[given]
+        p, truth = capped_sigmoid(scores[given], cap), rows.labels[given] == 1
+        said = p >= 0.5
+        f1 = 2 * weights[said & truth].sum() / max(weights[said].sum() + weights[truth].sum(), 1e-9)
+        accuracy = np.average(said == truth, weights=weights)
+        return float(accuracy), metrics.ece(p, truth, weights), float(f1)
     labels, confidence = top_classes(scores)
     right, weights = (labels == rows.labels)[given], rows.weights[given]
-    return float(np.average(right, weights=weights)), metrics.ece(
-        np.minimum(confidence[given], cap), right, weights
-    )
+    ece = metrics.ece(np.minimum(confidence[given], cap), right, weights)
+    return float(np.average(right, weights=weights)), ece, None

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import numpy as np
 
-from edgefuse.fitting.loss import LogLoss, minimise
+from edgefuse.fitting.loss import minimise
 
 _GAIN_PENALTY = 1.0  # towards 1, which is the signal's own calibration
 _OVERLAP_PENALTY = 0.2  # towards the mean overlap
 
 
+class Loss(Protocol):
+    """What is needed of `LogLoss`."""
+
+    log_prior: np.ndarray
+
+    def with_slopes(self, scores: np.ndarray) -> tuple[float, np.ndarray]: ...
+
+
 def fit_overlap(
     evidence: np.ndarray,
     quality: np.ndarray,
-    log_loss: LogLoss,
+    log_loss: Loss,
     is_fixed: np.ndarray,
     start: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -23,6 +23,7 @@ from edgefuse.fitting.fingerprint import fingerprint
 from edgefuse.fitting.fuse import fit_fusion
 from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
+from edgefuse.fitting.multi_label.fuse import fit_multi_label
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_rule, task_specs
 from edgefuse.fitting.setup import Setup, open_setup
@@ -77,10 +78,10 @@ def _uncalibrated(setup: Setup) -> Artifact:
 
 def _as_given(setup: Setup, rows: Rows) -> Rows:
     """Undo the widening of one raw score to two columns, which day one does for want of rows."""
-    values = list(rows.outputs.values)
+    values, multi_label = list(rows.outputs.values), setup.config.multi_label
     for s, spec in enumerate(setup.config.signals.values()):
         x = values[s]
-        is_score = spec.traits.per_class and not spec.traits.holds_prior
+        is_score = spec.traits.per_class and not (spec.traits.holds_prior or multi_label)
         if is_score and x is not None and x.shape[1] == 2 and not (np.abs(x[:, 0]) > 0).any():
             values[s] = x[:, 1:]
     return replace(rows, outputs=replace(rows.outputs, values=values))
@@ -96,12 +97,13 @@ def _calibrated(
             f"{', '.join(config.readings)}, and each signal's `range` and `missing_value`."
         )
     signals = describe(config, widths, setup.galleries)
+    fit_fuser = fit_multi_label if config.multi_label else fit_fusion
     if config.has_history:
-        alone = fit_fusion(config, signals, rows, partial(progress, "fitting without history"))
+        alone = fit_fuser(config, signals, rows, partial(progress, "fitting without history"))
         config, whole = with_history(config, whole, alone.fuser, alone.held_out)
         rows = whole.labelled()
     every_row = bool(config.fusion.early_exit) or any(map(has_promise, task_specs(config).values()))
-    fitted = fit_fusion(config, signals, rows, partial(progress, "fitting"), every_row)
+    fitted = fit_fuser(config, signals, rows, partial(progress, "fitting"), every_row)
     check_rules(config, fitted.fuser)
     rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out)
     plan = None
@@ -118,7 +120,7 @@ def _calibrated(
     summary = findings.summarise(
         config, fitted, findings.raw_fuser(config, widths, setup.galleries)
     )
-    warnings = findings.doubts(config, rows, fitted, summary) + warnings
+    warnings = [*whole.notes, *findings.doubts(config, rows, fitted, summary), *warnings]
     name = rows.source if rows.source == "the given data" else Path(rows.source).name
     report = FitReport(
         len(rows), name, fitted.chosen, tuple(warnings), summary, fingerprint(whole.outputs, config)
@@ -126,7 +128,9 @@ def _calibrated(
     parts = (setup.records, setup.references, setup.galleries)
     baseline = _baseline(config, whole)
     inputs = setup.survey.ranges(config, plan)
-    health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
+    health = None
+    if not config.multi_label:
+        health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
     return Artifact(
         config, fitted.fuser, rules, report, *parts, plan, baseline=baseline, health=health
     )

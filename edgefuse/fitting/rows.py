@@ -57,7 +57,8 @@ class Rows:
     def of(cls, data: Dataset, outputs: Outputs) -> Rows:
         assert data.labels is not None
         known = (data.group, data.site, data.task, data.time)
-        return cls(outputs, data.labels, np.ones(data.n_rows), *known, source=data.source)
+        rows = cls(outputs, data.labels, np.ones(data.n_rows), *known, source=data.source)
+        return replace(rows, notes=_unknown_labels(data.labels))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Rows]) -> Rows:
@@ -102,6 +103,12 @@ class Rows:
             if len(self)
             else np.zeros(0, bool)
         )
+
+    def class_counts(self, n_classes: int) -> np.ndarray:
+        """Return on how many of these labelled rows each class is true, (classes,)."""
+        if self.labels.ndim > 1:
+            return (self.labels == 1).sum(axis=0)
+        return np.bincount(self.labels, minlength=n_classes)
 
     def labelled(self) -> Rows:
         """Return the labelled rows, in clusters, with weights that sum to Kish's effective size."""
@@ -198,6 +205,16 @@ class SignalDropout(NamedTuple):
         copies = rows.take(self.rows)
         outputs = copies.outputs.only(self.keep)
         return replace(copies, outputs=outputs, weights=copies.weights * self.weights)
+
+
+def _unknown_labels(labels: np.ndarray) -> tuple[str, ...]:
+    """With several labels an empty cell is easily meant as "none", so say that it was not."""
+    n_empty = int(np.isnan(labels).all(axis=1).sum()) if labels.ndim > 1 else 0
+    note = (
+        f"{n_empty:,} of {len(labels):,} rows have an empty label, which means unknown, and are "
+        "left out. Write [] where no class is true."
+    )
+    return (note,) if n_empty else ()
 
 
 def group_indexes(groups: np.ndarray | None) -> np.ndarray | None:

@@ -12,12 +12,13 @@ from edgefuse.config.checks import check_under_cap
 from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fitting.certify import CONFIDENCE, highest_guard, lowest_threshold, rows_needed
+from edgefuse.fitting.multi_label.bands import plain_bands
 from edgefuse.fitting.rows import HeldOut, worst_group
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import any_in_row
 from edgefuse.fusion.rule import ACT, NEVER, DecisionPolicy, Rule, set_ids
-from edgefuse.fusion.softmax import capped_softmax, softmax
+from edgefuse.fusion.softmax import capped_softmax, sigmoid, softmax
 
 DEFAULT_THRESHOLD = 0.9
 _CLEAR_EVIDENCE = 3.0  # the likelihood ratio at which the default rule asks about a rare class
@@ -53,6 +54,8 @@ def check_rules(config: Config, fuser: Fuser) -> None:
             ("block_below", spec.block_below),
         ):
             check_under_cap(value or 0, fuser.cap, f"{key}.{option}")
+        if config.multi_label:
+            continue
         threshold, max_error = (
             x.get(name) if isinstance(x, dict) else x for x in (spec.threshold, spec.max_error)
         )
@@ -67,6 +70,8 @@ def check_rules(config: Config, fuser: Fuser) -> None:
 
 def plain_rule(config: Config, spec: DecisionSpec, log_prior: np.ndarray) -> Rule:
     """Return the part of a rule that needs no rows."""
+    if config.multi_label:
+        return plain_bands(config, spec, DEFAULT_THRESHOLD, _clearly_favoured(sigmoid(log_prior)))
     thresholds = np.full((1, 1), DEFAULT_THRESHOLD)
     summary = f"Acts at {DEFAULT_THRESHOLD:.0%} confidence."
     if spec.costs is not None:

@@ -89,9 +89,10 @@ def any_fault(faults: Faults) -> np.ndarray:
     return functools.reduce(np.logical_or, faults.values())
 
 
-def not_probabilities(x: np.ndarray) -> np.ndarray:
-    """Mark the rows of `x` (rows, classes) that cannot be a softmax; NaN rows are not marked."""
-    return Screen(is_softmax=True).faults(x)[reasons.NOT_PROBABILITIES]
+def not_probabilities(x: np.ndarray, multi_label: bool) -> np.ndarray:
+    """Mark the rows of `x` (rows, classes) that cannot be a softmax, or else sigmoids."""
+    screen = Screen(is_softmax=not multi_label, is_sigmoid=multi_label)
+    return screen.faults(x)[reasons.NOT_PROBABILITIES]
 
 
 def _reason(screen: Screen, x: np.ndarray) -> str | None:

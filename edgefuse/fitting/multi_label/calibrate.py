@@ -1,0 +1,158 @@
+"""One signal's calibration: a curve that all classes share, and a scale and offset for each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from edgefuse.fitting.face_value import UnfittedSignal
+from edgefuse.fitting.mixed import MixedModel
+from edgefuse.fitting.multi_label.cells import Cells
+from edgefuse.fusion.maps import SignalMap
+
+_LEAST_ZERO = 1e-7  # about the step of a float32 below 1
+_KNOTS = (0.2, 0.5, 0.8)  # quantiles, with positives and negatives weighing the same
+_LOGIT_RANGE, _LARGEST = 8.0, 1e15
+_MOST_SPREAD = 12.0  # logits that vary more than this are not taken at their word
+_LEAST_RISE = 0.05  # of the straight line's, so that a curve never ties two outputs
+# Prior standard deviations, in log-odds; slopes are for one standard deviation of the output.
+_BELIEF_SLOPE, _SCORE_SLOPE, _BEND, _JUMP, _LEVEL, _PRIOR_INSIDE = 0.7, 3.0, 0.3, 1.5, 3.0, 0.5
+_CLASS_SPREAD = np.array([0.25, 0.03])  # of the offset, and of the scale
+
+
+class Calibration(NamedTuple):
+    """A signal's evidence alone is `scale * map.features(output) + offset`, each (classes,).
+
+    `evidence` is its value on the cells, (classes, cells).
+    """
+
+    map: SignalMap
+    scale: np.ndarray
+    offset: np.ndarray
+    evidence: np.ndarray
+
+
+class Prior(NamedTuple):
+    """Each class's log-odds (classes, 1), and for each cell those of the other folds' rows."""
+
+    log_odds: np.ndarray
+    out_of_fold: np.ndarray
+
+
+def with_zero(signal: UnfittedSignal, x: np.ndarray | None) -> UnfittedSignal:
+    """Put an exact 0 just under the lowest real outputs: a detector gives it below its cut."""
+    if x is None or not signal.map.odds or signal.spec.calibrator == "none":
+        return signal
+    above = x[x > 0]
+    has_cut = len(above) and np.count_nonzero(x == 0) > 0.01 * len(above)
+    zero = max(float(np.quantile(above, 0.01)) / 2, _LEAST_ZERO) if has_cut else _LEAST_ZERO
+    return replace(signal, map=replace(signal.map, zero=min(zero, 0.1)))
+
+
+def at_face_value(signal: UnfittedSignal, x: np.ndarray, prior: Prior) -> Calibration:
+    """Take the features `x` (classes, cells) at their word."""
+    scale, offset = signal.face_value(prior.log_odds[:, 0])
+    scales = np.float32(scale) * signal.knows
+    return Calibration(signal.map, scales, offset, scales[:, None] * x + offset[:, None])
+
+
+def calibrate(signal: UnfittedSignal, x: np.ndarray, cells: Cells, prior: Prior) -> Calibration:
+    """Fit the features `x` (classes, cells). Cells where the signal is missing must weigh 0."""
+    if not cells.weights.any():
+        nothing = np.zeros(len(x), np.float32)
+        return Calibration(signal.map, nothing, nothing, np.zeros_like(x))
+    x = x.clip(-_LARGEST, _LARGEST)
+    curve, offset = _shared_curve(signal, _Spline.of(signal, x, cells), x, cells, prior)
+    bent = np.interp(x, *curve).astype(np.float32)
+    # A class's scale turns about where the cells are in doubt, which leaves its offset alone.
+    base = prior.log_odds + offset[:, None] + bent
+    doubt = cells.weights * expit(base) * expit(-base)
+    pivot = np.vdot(doubt, bent) / max(doubt.sum(), 1e-30)
+    inputs = np.stack((np.ones_like(bent), bent - pivot), axis=-1)
+    own = inputs[..., :0] if signal.spec.calibrator == "temperature" else inputs
+    model = MixedModel(
+        cells.labels, cells.weights, base, inputs, own, np.zeros(2), np.array([1, 0.3])
+    )
+    effects = model.fit(_CLASS_SPREAD[: own.shape[2]], np.arange(own.shape[2]))
+    shift, stretch = (effects.shared + (effects.own if own.size else np.zeros((len(x), 2)))).T
+    scale = ((1 + stretch) * signal.knows).astype(np.float32)
+    offset = ((offset + shift - stretch * pivot) * signal.knows).astype(np.float32)
+    evidence = scale[:, None] * bent + offset[:, None]
+    return Calibration(replace(signal.map, curve=curve), scale, offset, evidence)
+
+
+@dataclass
+class _Spline:
+    """A linear spline's knots, with the centre and spread that standardise its input."""
+
+    knots: np.ndarray
+    centre: float
+    spread: float
+    is_belief: bool  # its input is meant as log-odds
+
+    @classmethod
+    def of(cls, signal: UnfittedSignal, x: np.ndarray, cells: Cells) -> _Spline:
+        given = cells.weights > 0
+        values, labels, weights = x[given].astype(float), cells.labels[given], cells.weights[given]
+        weights = weights / np.bincount(labels.astype(int), weights)[labels.astype(int)]
+        centre = float(np.average(values, weights=weights))
+        spread = float(np.average((values - centre) ** 2, weights=weights) ** 0.5)
+        traits, zero = signal.spec.traits, signal.map.zero
+        is_belief = (traits.is_log_odds or zero is not None) and spread < _MOST_SPREAD
+        knots = [values.min(), values.max()] + [-_LOGIT_RANGE, _LOGIT_RANGE] * is_belief
+        knots = [min(knots), max(knots)]
+        if zero is not None:  # 0, the lowest real output, and 1
+            knots = [np.log((p + zero) / (1 - p + zero)) for p in (0, 2 * zero, 1)]
+        if signal.spec.calibrator in ("auto", "isotonic") and not traits.is_memory:
+            order = np.argsort(values)
+            places = np.searchsorted(np.cumsum(weights[order]) / weights.sum(), _KNOTS)
+            knots += values[order[places]].tolist()
+        spread = max(spread, 1.0) if is_belief else spread or 1.0
+        distinct = np.unique(np.array(knots, np.float32))
+        return cls(
+            distinct[np.diff(distinct, prepend=-np.inf) > 1e-3 * spread], centre, spread, is_belief
+        )
+
+    def ramps(self, x: np.ndarray) -> np.ndarray:
+        """Return how far `x` has climbed each segment beyond the centre, in spreads: (..., n)."""
+        low, high = self.knots[:-1], self.knots[1:]
+        climbed = x[..., None].clip(low, high) - np.float32(self.centre).clip(low, high)
+        return climbed / np.float32(self.spread)
+
+
+def _shared_curve(
+    signal: UnfittedSignal, spline: _Spline, x: np.ndarray, cells: Cells, prior: Prior
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the curve (2, knots), and the offsets (classes,) that take the prior out of it."""
+    ramps, mean_prior = spline.ramps(x), float(prior.log_odds[signal.knows].mean())
+    declared = signal.log_trained_prior
+    inside = np.zeros(len(x), np.float32) if declared is None else declared
+    holds_prior = spline.is_belief and declared is None and not signal.spec.traits.is_memory
+    slope = min(spline.spread, 4.0) * spline.is_belief
+    level = slope * spline.centre / spline.spread - mean_prior * holds_prior
+    bends = np.full(
+        ramps.shape[2], _BEND if signal.spec.calibrator in ("auto", "isotonic") else 1e-3
+    )
+    if (signal.map.zero or 0) > _LEAST_ZERO:  # an exact 0 may stand well apart from the cut
+        bends[0] = _JUMP * spline.spread / (spline.knots[1] - spline.knots[0])
+    # How much of the prior an output holds is fitted against other folds' rows: a class's own
+    # rate would seem to predict its labels perfectly.
+    others = (ramps.sum(axis=-1), np.ones_like(x), prior.out_of_fold - np.float32(mean_prior))
+    inputs = np.concatenate((np.stack(others, axis=-1), ramps), axis=-1)
+    usual = np.r_[slope, level, -float(holds_prior), 0 * bends]
+    leeway = np.r_[
+        _BELIEF_SLOPE if spline.is_belief else _SCORE_SLOPE, _LEVEL, _PRIOR_INSIDE, bends
+    ]
+    base = prior.out_of_fold - inside[:, None]
+    model = MixedModel(cells.labels, cells.weights, base, inputs, inputs[..., :0], usual, leeway)
+    slope, level, by_prior, *bent = model.fit(np.zeros(0)).shared
+    slopes = np.sign(slope) * np.maximum(
+        np.sign(slope) * (slope + np.array(bent)), _LEAST_RISE * abs(slope)
+    )
+    curve = np.array([spline.knots, spline.ramps(spline.knots) @ slopes], np.float32)
+    return curve, (level + by_prior * (prior.log_odds[:, 0] - mean_prior) - inside).astype(
+        np.float32
+    )
