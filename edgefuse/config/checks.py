@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from edgefuse.config.kinds import KINDS
 from edgefuse.config.spec import (
-    NO_CLASS,
+    MISTAKES,
     QUALITY_SUFFIX,
     ROW_COLUMNS,
     Config,
@@ -141,18 +141,16 @@ def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Colle
         free = name not in (*ROW_COLUMNS, *config.readings)
         _need(free, f"{key}.checks", f"{name!r} already names a signal's reading or a column")
     if rule.costs is not None:
-        classes = {*classes, NO_CLASS} if config.multi_label else classes
         _known(rule.costs.mistakes, classes, f"{key}.costs.mistakes")
         amounts = [rule.costs.ask or 0.0, rule.costs.other]
         for true_class, by_action in rule.costs.mistakes.items():
-            _known(by_action, classes, f"{key}.costs.mistakes.{true_class}")
-            _need(not by_action.get(true_class), f"{key}.costs", "a right answer costs nothing")
-            _need(
-                not config.multi_label or true_class == NO_CLASS or set(by_action) <= {NO_CLASS},
-                f"{key}.costs.mistakes",
-                f"with `multi_label`, write a miss as `{true_class}: {{none: 10}}` "
-                f"and a false alarm as `none: {{{true_class}: 2}}`",
-            )
+            own = f"{key}.costs.mistakes.{true_class}"
+            if config.multi_label:
+                ok = by_action.keys() <= set(MISTAKES)
+                _need(ok, own, "with `multi_label`, write it as {miss: 10, false_alarm: 2}")
+            else:
+                _known(by_action, classes, own)
+                _need(not by_action.get(true_class), f"{key}.costs", "a right answer costs nothing")
             amounts += by_action.values()
         _need(min(amounts) >= 0, f"{key}.costs", "a cost cannot be negative")
 

@@ -13,7 +13,7 @@ Calibrator = Literal["auto", "none", "temperature", "platt", "isotonic", "matrix
 # Columns of a data file that are not readings.
 ROW_COLUMNS = ("label", "group", "site", "task", "time")
 QUALITY_SUFFIX = ".quality"
-NO_CLASS = "none"  # with `multi_label`, the other side of each mistake in `costs`
+MISTAKES = ("miss", "false_alarm")  # of each class in `costs`, with `multi_label`
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from edgefuse.config.spec import NO_CLASS, Config, Costs, DecisionSpec
+from edgefuse.config.spec import MISTAKES, Config, Costs, DecisionSpec
 from edgefuse.fusion.rule import Rule
 
 
@@ -34,8 +34,7 @@ def plain_bands(
 
 def _cheapest(costs: Costs, classes: tuple[str, ...]) -> np.ndarray:
     """Return bands (3, classes). A no costs `p * miss`, and a yes `(1 - p) * false_alarm`."""
-    listed, least = costs.mistakes, 1e-30
-    miss = np.array([listed.get(c, {}).get(NO_CLASS, costs.other) for c in classes]) + least
-    false_alarm = np.array([listed.get(NO_CLASS, {}).get(c, costs.other) for c in classes]) + least
+    prices = [[costs.mistakes.get(c, {}).get(m, costs.other) for c in classes] for m in MISTAKES]
+    miss, false_alarm = np.maximum(prices, 1e-30)
     ask, cut = np.inf if costs.ask is None else costs.ask, false_alarm / (false_alarm + miss)
     return np.array([np.minimum(ask / miss, cut), cut, np.maximum(1 - ask / false_alarm, cut)])
