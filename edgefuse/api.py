@@ -69,6 +69,7 @@ def load(
     parallel: bool | None = None,
     early_exit: bool = True,
     watch: bool = True,
+    models: bool = True,
 ) -> Runtime:
     """Open an artifact and its models, ready to decide.
 
@@ -81,6 +82,7 @@ def load(
     cache_dir : where compiled engines may be kept
     parallel : whether models run side by side; by default, where that measures faster
     early_exit : False runs every signal, even if the artifact has a plan
+    models : False opens no model, and needs none of their files. Give `SIGNAL.output` readings
     watch : False stops comparing the signals over time; each reading is still checked
     """
     from edgefuse.artifact import Artifact
@@ -103,6 +105,7 @@ def load(
         parallel=parallel,
         early_exit=early_exit,
         watch=watch,
+        models=models,
     )
 
 

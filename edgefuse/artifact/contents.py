@@ -247,7 +247,8 @@ class Artifact:
         if (fuser.n_classes, len(fuser.maps)) != (n_classes, n_signals) or "" not in self.rules:
             raise ValueError("the calibration does not fit the config")
         for (name, signal), signal_map in zip(config.signals.items(), fuser.maps, strict=True):
-            files = {signal.model, *(place.model for place in signal.place)} - {None}
+            own = [signal, signal.crop.detector("")] if signal.crop else [signal]
+            files = {m for x in own for m in (x.model, *(p.model for p in x.place))} - {None}
             width = 0 if signal.traits.is_category else len(config.classes_of(name))
             if signal.traits.is_value:
                 width = 1

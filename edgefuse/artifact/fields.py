@@ -42,11 +42,26 @@ NEW_IN_2 = {
     "Norms": "outputs step repeats blind leniency",
     "OutputRange": "low high slack is_log_odds first_is_zero",
     "InputRange": "signal limits n_channels",
+    "WindowSpec": "hop_s pool",
+    "CropSpec": "model label min_score pad labels format input constants place threads timeout_ms "
+    "cost",
 }
 # Fields that version 2 adds to older records, each with the value that a version 1 file is given.
 ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
     "Config.multi_label": False,
+    "SignalSpec.labels": None,
+    "SignalSpec.map": None,
+    "SignalSpec.sigmoid": None,
+    "SignalSpec.format": None,
+    "SignalSpec.crop": None,
+    "SignalSpec.window": None,
+    "InputSpec.media": None,
+    "InputSpec.bits": None,
+    "InputSpec.pixel_mean": None,
+    "InputSpec.pixel_std": None,
+    "InputSpec.fill": None,
+    "InputSpec.takes_nan": None,
     "Artifact.health": None,
     "Fuser.multi_label": False,
     "SummaryRow.f1_after": None,

@@ -34,12 +34,12 @@ def scan_onnx(data: bytes) -> OnnxContents:
     def visit(message: memoryview, kind: str, depth: int) -> None:
         if depth > 3 * MAX_NESTING:  # a subgraph is three messages down
             raise ValueError("its graphs are nested too deeply")
-        for number, value in _fields(message):
+        for number, value in protobuf_fields(message):
             inner = _ONNX_FIELDS[kind].get(number)
             if inner == "op_type":
                 contents.op_types[str(value, "utf-8")] += 1
             elif inner == "external":
-                entry = dict(_fields(value))
+                entry = dict(protobuf_fields(value))
                 if entry.get(1) == b"location":
                     contents.weight_files.add(str(entry.get(2, b""), "utf-8"))
             elif inner:
@@ -52,7 +52,7 @@ def scan_onnx(data: bytes) -> OnnxContents:
     return contents
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+def protobuf_fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
     """Yield the length-delimited fields of a protobuf message, and step over the rest."""
     at = 0
     while at < len(message):

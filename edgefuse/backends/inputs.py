@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple
-from pathlib import Path
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 
-from edgefuse.backends.engine import Shape, Tensor, brief, integer_range, show_shape
-from edgefuse.backends.media import channel_axis, read_file
+from edgefuse.backends.engine import Shape, Tensor, integer_range, show_shape
 from edgefuse.config.spec import InputSpec
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
 
@@ -19,6 +17,17 @@ Step = Callable[[np.ndarray], np.ndarray]
 
 _LARGEST = 1e30  # leaves room to normalise and quantise in float32
 _MOST_PLANS = 64
+_PICTURE_CHANNELS = (1, 3, 4)
+
+
+def channel_axis(shape: Shape, layout: str) -> int | None:
+    """Return -1 or -3 if the shape is that of a picture, and it is clear where its channels are."""
+    if len(shape) not in (3, 4):
+        return None
+    if layout != "auto":
+        return -1 if layout == "nhwc" else -3
+    last, first = shape[-1] in _PICTURE_CHANNELS, shape[-3] in _PICTURE_CHANNELS
+    return None if last == first else -1 if last else -3
 
 
 class Preparer:
@@ -31,8 +40,8 @@ class Preparer:
         self.tensor, self.shape, self.spec = tensor, shape, spec
         self.key = (reading, shape, astuple(tensor)[2:], repr(spec))
         self._dtype = np.dtype(tensor.dtype)
-        self._channel_axis = channel_axis(shape, spec.layout)
-        self.mean, self.std = self._per_channel("mean"), self._per_channel("std")
+        self.channel_axis = channel_axis(shape, spec.layout)
+        self.mean, self.std = self._per_channel("mean", 0), self._per_channel("std", 1)
         self._normalises = bool(self.mean.any() or (self.std != 1).any())
         if not self.std.all():
             raise ModelError("`input.std` cannot be 0.")
@@ -43,20 +52,31 @@ class Preparer:
             )
         # Nothing says whether whole numbers are real values or the model's own integers.
         self._units_open = bool(tensor.scale) and spec.quantised is None and not self._normalises
-        self._is_image = self._channel_axis is not None and len(shape) == 4
+        self._is_image = self.channel_axis is not None and len(shape) == 4
         self.takes_pixels = self._units_open and self._is_image and self._dtype == np.uint8
         largest = float(np.finfo(self._dtype).max) if self._dtype.kind == "f" else _LARGEST
         largest = min(largest, _LARGEST) * float(np.abs(self.std).min())
         self._largest = min(largest - float(np.abs(self.mean).max()), _LARGEST)
         self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        # numpy is several times slower to broadcast three values than a whole row of pixels.
+        row = (shape[-2] or 1, 1) if self.channel_axis == -1 else 1
+        self._mean, self._std = (
+            np.tile(v, row) if v.ndim == 1 else v for v in (self.mean, self.std)
+        )
+        self._centres = bool(self.mean.any())
+        self._for_pixels = None
+        # A uint8 input is quantised so as to undo the scaling that its metadata lists.
+        if spec.pixel_std and not spec.quantised and (self._normalises or self._dtype != np.uint8):
+            scaled = replace(spec, mean=spec.pixel_mean, std=spec.pixel_std, pixel_std=None)
+            self._for_pixels = Preparer(signal, reading, tensor, shape, scaled)
 
-    def _per_channel(self, key: str) -> np.ndarray:
-        values = np.array(getattr(self.spec, key), np.float32).ravel()
+    def _per_channel(self, key: str, default: float) -> np.ndarray:
+        values = np.array(getattr(self.spec, key) or default, np.float32).ravel()
         if len(values) == 1:
             return values.reshape(())
         axes = [axis for axis in range(-len(self.shape), 0) if self.shape[axis] == len(values)]
-        if self._channel_axis in axes:
-            axes = [self._channel_axis]
+        if self.channel_axis in axes:
+            axes = [self.channel_axis]
         if len(axes) != 1:
             raise ModelError(
                 f"`input.{key}` has {len(values)} values, which must match exactly one axis of "
@@ -67,7 +87,7 @@ class Preparer:
 
     def one(self, value: Any) -> np.ndarray:
         """Return the input for one reading. It may share memory with the reading."""
-        array = value if type(value) is np.ndarray else self._to_array(value)
+        array = value if type(value) is np.ndarray else self.to_array(value)
         order, shape, convert = self._plans.get((array.shape, array.dtype)) or self._plan(array)
         if array.dtype.kind == "f" and not self._is_usable(array):
             finite = np.isfinite(array).all()
@@ -90,25 +110,40 @@ class Preparer:
         except ReadingError:
             return None
 
+    def arranged(self, value: Any) -> np.ndarray:
+        """Return a reading in the input's shape, but still in its own type and units."""
+        array = self.to_array(value)
+        order, shape, _ = self._plan(array)
+        return (array.squeeze().transpose(order) if order else array).reshape(shape)
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape is taken as it is, but for the order of its axes."""
+        return self._arrange(shape)[1] is not None
+
+    def _arrange(self, have: tuple[int, ...]) -> tuple[tuple[int, ...] | None, ...]:
+        order, shape = None, _fit(have, self.shape)
+        sides = [size for size in have if size != 1]
+        if shape is None and len(sides) == 3 and self.channel_axis is not None:
+            order = (1, 2, 0) if self.channel_axis == -1 else (2, 0, 1)
+            shape = _fit(tuple(sides[axis] for axis in order), self.shape)
+        return order, shape
+
     def _is_usable(self, array: np.ndarray) -> bool:
         # One dot product settles most small readings; on large ones it would wake BLAS threads.
         if array.size <= 4096 and math.sqrt(np.vdot(array, array)) < self._largest:
             return True
+        if self.spec.takes_nan:
+            return not (np.abs(array) > self._largest).any()
         return -self._largest <= float(array.min()) and float(array.max()) <= self._largest
 
-    def _error(self, came: str) -> ReadingError:
+    def error(self, came: str) -> ReadingError:
         return ReadingError(f"signal {self.signal!r}: reading {self.reading!r} {came}")
 
-    def _to_array(self, value: Any) -> np.ndarray:
-        if isinstance(value, Path):
-            try:
-                return read_file(value, self.tensor, self.shape, self.spec)
-            except (OSError, ValueError) as error:
-                raise self._error(f"cannot be read from {value}: {brief(error)}.") from error
+    def to_array(self, value: Any) -> np.ndarray:
         if value is None:
             raise UnusableReading("absent")
         if isinstance(value, (str, bytes)):
-            raise self._error(
+            raise self.error(
                 f"is the text {value[:60]!r}; expected numbers of shape "
                 f"{show_shape(self.shape)}, or a file as a pathlib.Path."
             )
@@ -118,25 +153,21 @@ class Preparer:
             array = np.asarray(value)
             return array.astype(np.float64) if array.dtype == object else array  # null is NaN
         except (ValueError, TypeError, OverflowError) as error:
-            raise self._error(
+            raise self.error(
                 f"is not a regular array of numbers; expected shape {show_shape(self.shape)}."
             ) from error
 
     def _plan(self, array: np.ndarray) -> tuple[Any, ...]:
         """Work out, once per shape and type of reading: axis order, final shape, conversion."""
         if array.dtype.kind not in "biuf":
-            raise self._error(f"holds {array.dtype.name}; expected numbers.")
-        order, shape = None, _fit(array.shape, self.shape)
-        sides = array.squeeze().shape
-        if shape is None and len(sides) == 3 and self._channel_axis is not None:
-            order = (1, 2, 0) if self._channel_axis == -1 else (2, 0, 1)
-            shape = _fit(tuple(sides[axis] for axis in order), self.shape)
+            raise self.error(f"holds {array.dtype.name}; expected numbers.")
+        order, shape = self._arrange(array.shape)
         if shape is None or not array.size:
             if array.ndim == 0 and np.isnan(array):
                 raise UnusableReading("absent")
-            raise self._error(
+            raise self.error(
                 f"has shape {show_shape(array.shape)}; the model's input {self.tensor.name!r} "
-                f"takes {show_shape(self.shape)}. Arrays are never resized or flattened."
+                f"takes {show_shape(self.shape)}. Only pictures are resized, and sounds cut up."
             )
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
@@ -146,6 +177,8 @@ class Preparer:
     def _converter(self, dtype: np.dtype) -> Step:
         """Choose how rows of this type become contiguous rows of the model's type."""
         target = self._dtype
+        if self._for_pixels is not None and dtype.kind in "iu":
+            return self._for_pixels._converter(dtype)
         if target.kind != "f" and (not self.tensor.scale or self.spec.quantised):
             if not self._normalises and np.can_cast(dtype, target):
                 return self._cast
@@ -184,15 +217,17 @@ class Preparer:
         if not self._normalises:
             return rows
         wide = np.float64 if rows.dtype.itemsize >= 4 and rows.dtype != np.float32 else np.float32
-        centred = np.subtract(rows, self.mean, dtype=wide, order="C")
-        centred /= self.std
-        return centred
+        scaled: np.ndarray = rows.astype(wide, order="C")
+        if self._centres:
+            scaled -= self._mean
+        scaled /= self._std
+        return scaled
 
     def _as_integers(self, rows: np.ndarray) -> np.ndarray:
         low, high = integer_range(self._dtype)
         least, most = rows.min().item(), rows.max().item()
         if least < low or most > high or (rows.dtype.kind == "f" and (rows % 1).any()):
-            raise self._error(
+            raise self.error(
                 f"holds {rows.dtype.name} values from {least:g} to {most:g}; the model's input "
                 f"{self.tensor.name!r} takes whole numbers from {low} to {high}."
             )
@@ -223,7 +258,7 @@ class Preparer:
             unclear |= could_be_quantised & (overlap > 0.75 * (high - low))
         if unclear.any():
             row = unclear.argmax()
-            raise self._error(
+            raise self.error(
                 f"holds whole numbers from {least[row]:g} to {most[row]:g}, and their units are "
                 f"unclear: the model's {self.tensor.dtype} input stands for real values from "
                 f"{real_low:.4g} to {real_high:.4g}. Under the signal's `input:`, give `mean` and "

@@ -19,7 +19,9 @@ from edgefuse.artifact.reference import (
     Recipe,
     Reference,
 )
+from edgefuse.backends.detections import Detections
 from edgefuse.backends.engine import Engine, Placement, brief, show_shape
+from edgefuse.backends.outputs import DetectorOutput, PlainOutput
 from edgefuse.backends.synthetic import OPEN_SIZES, make_reading, recipe_for
 from edgefuse.backends.wiring import wire
 from edgefuse.config.spec import SignalSpec
@@ -35,9 +37,8 @@ class Model:
     """One model in one place. Made by `open_model`."""
 
     def __init__(self, name: str, spec: SignalSpec, engine: Engine, place: str) -> None:
-        self.name = name
+        self.name, self.spec, self.is_quantised = name, spec, engine.is_quantised
         self.width, self.first_run_ms = 0, 0.0
-        self.class_names: tuple[str, ...] | None = None
         self._kind, self._keep_state = spec.kind, spec.keep_state
         self._engine = engine
         self._closed = False
@@ -46,8 +47,10 @@ class Model:
         self.input_key = repr([preparer.key for preparer in wiring.preparers])
         self._state = wiring.initial_state()
         self._state_lock = threading.Lock()
-        self._decode = self._decoder()
-        self._recipes = self._warm_up()
+        self.output = PlainOutput(wiring.outputs[0], spec.window)
+        self.detector = DetectorOutput(spec, wiring) if spec.traits.has_boxes else None
+        self._decode = self.output.decode
+        self.recipes = self._warm_up()
         nodes = engine.count_nodes()
         self.placement = Placement(place, engine.provider, nodes)
 
@@ -57,15 +60,32 @@ class Model:
 
     def run(self, feed: Feed) -> np.ndarray:
         """Return the output, float32 (width,), owned by the caller. Raises `ModelError`."""
+        if self.detector is not None:
+            return self.detect(feed).best
         batch = self._wiring.batch or 1
         if batch == 1:
             output = self._call(feed)
         else:
             output = self._call([array.repeat(batch, axis=0) for array in feed])
-            output = output[: len(output) // batch]
+            output = output if self.spec.window else output[: len(output) // batch]
         if len(output) != self.width and self.width:
             raise ModelError(f"the model gave {len(output)} numbers; expected {self.width}")
         return output
+
+    def detect(self, feed: Feed) -> Detections:
+        """Run a detector, whose `run` gives only each label's best score. Raises `ModelError`."""
+        assert self.detector is not None
+        if (batch := self._wiring.batch or 1) > 1:
+            feed = [array.repeat(batch, axis=0) for array in feed]
+        try:
+            raw = self._engine.run(feed + self._wiring.constants + self._state)
+            return self.detector.decode([a[:1] for a in raw] if batch > 1 else raw, feed[0].shape)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> ModelError:
+        """The libraries' errors share no base class, so each becomes one of ours."""
+        return ModelError("the model is closed" if self._closed else brief(error))
 
     def _call(self, feed: Feed) -> np.ndarray:
         """Run the engine once, and return all rows of the output, flat."""
@@ -87,24 +107,8 @@ class Model:
             if not all(np.isfinite(array).all() for array in (output, *state)):
                 self.reset()  # or one bad reading would spoil every later one
             return output
-        except Exception as error:  # the libraries' errors share no other base class
-            raise ModelError("the model is closed" if self._closed else brief(error)) from error
-
-    def _decoder(self) -> Any:
-        tensor = self._wiring.output
-        if tensor.dtype == "map":
-            return self._decode_maps
-        if tensor.scale and tensor.dtype in ("int8", "uint8"):
-            # A negative int8 counts from the end, which is where its entry lies.
-            table = tensor.dequantise(np.arange(256, dtype=np.uint8).view(tensor.dtype))
-            return lambda raw: table.take(raw.ravel())
-        if tensor.dtype == "float32":
-            return np.ndarray.ravel
-        return lambda raw: tensor.dequantise(raw).ravel()
-
-    def _decode_maps(self, rows: list[dict[Any, float]]) -> np.ndarray:
-        self.class_names = self.class_names or tuple(str(key) for key in rows[0])
-        return np.array([value for row in rows for value in row.values()], np.float32)
+        except Exception as error:
+            raise self._failure(error) from error
 
     def run_batch(
         self,
@@ -122,7 +126,7 @@ class Model:
         failed: dict[int, str] = {}
         if not len(rows):
             return outputs, failed
-        row_values = sum(math.prod(recipe.shape) for recipe in self._recipes.values())
+        row_values = sum(math.prod(recipe.shape) for recipe in self.recipes.values())
         sizes = [math.prod(c.shape[1:]) for c in columns.values() if isinstance(c, np.ndarray)]
         step = min(max(_BATCH_VALUES // max(row_values, *sizes, 1), 1), _BATCH_ROWS)
         for start in range(0, len(rows), step):
@@ -188,12 +192,12 @@ class Model:
         together = np.empty((3, self.width), np.float32)
         if not self._run_stacked(list(zip(*feeds, strict=True)), range(3), together):
             return False
-        alone = self._outputs_on(self._recipes, 3)
+        alone = self._outputs_on(self.recipes, 3)
         return bool(np.abs(together - alone).max() <= 1e-5 * np.abs(alone).max())
 
     def synthetic_readings(self, seed: int) -> dict[str, np.ndarray]:
         """Return valid readings that hold nothing of the user's."""
-        return _readings(self._recipes, seed)
+        return _readings(self.recipes, seed)
 
     def _warm_up(self) -> dict[str, Recipe]:
         """Run once, to learn the output's width and a size that any open axes accept."""
@@ -235,9 +239,9 @@ class Model:
         """Record outputs on synthetic readings. This resets any kept state."""
         coarse = self._engine.is_quantised
         tolerance = QUANTISED_TOLERANCE if coarse else FLOAT_TOLERANCE
-        reference = Reference.of(self._recipes, self._outputs_on(self._recipes, ROWS), tolerance)
+        reference = Reference.of(self.recipes, self._outputs_on(self.recipes, ROWS), tolerance)
         # A model that samples, as with dropout left on, does not even agree with itself.
-        noise = reference.difference(self._outputs_on(self._recipes, ROWS), self._kind, coarse)
+        noise = reference.difference(self._outputs_on(self.recipes, ROWS), self._kind, coarse)
         if noise > tolerance / 10:
             reference.tolerance = min(tolerance + 4 * noise, 1e6)
         return reference

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edgefuse.backends.engine import Engine, Tensor, show_shape
+from edgefuse.backends.families import in_reading_order
 from edgefuse.backends.inputs import Preparer
 from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ModelError, choices
@@ -20,7 +21,7 @@ class Wiring:
     preparers: list[Preparer]
     constants: list[np.ndarray]
     state: list[tuple[Tensor, Tensor]]  # an input, and the output that feeds it
-    output: Tensor
+    outputs: list[Tensor]  # one, but for a detector
     batch: int | None  # the rows in every call, or None for any number
 
     def initial_state(self) -> list[np.ndarray]:
@@ -33,31 +34,40 @@ def wire(name: str, spec: SignalSpec, engine: Engine) -> Wiring:
     outputs = {tensor.name: tensor for tensor in engine.outputs}
     for tensor in engine.inputs:
         if not tensor.is_numeric:
-            raise ModelError(f"input {tensor.name!r} takes {tensor.dtype}; only numbers will do.")
-    reads = _reads(name, spec, inputs)
+            raise ModelError(
+                f"input {tensor.name!r} takes {tensor.dtype}, which is unsupported: only numbers "
+                "will do. Export the model without the step that encodes text, or run it "
+                "yourself and leave out `model`."
+            )
+    reads = readings_by_input(name, spec, inputs)
     state = [
         (inputs[to], _named(source, outputs, "state", "output"))
         for to, source in spec.state.items()
     ]
-    output = _output(spec, outputs)
-    batch = _batch([inputs[key] for key in reads], output)
+    if spec.traits.has_boxes:
+        results, first = in_reading_order(engine.outputs), inputs[next(iter(reads))].shape or ()
+        batch = first[0] or 1 if len(first) == 4 else 0
+    else:
+        results = [_output(spec, outputs)]
+        batch = _batch([inputs[key] for key in reads], results[0])
 
     preparers = []
     for key, reading in reads.items():
         shape = inputs[key].shape or ()
         shape = (1, *shape[1:]) if batch else shape
-        preparers.append(
-            Preparer(name, reading, inputs[key], shape, spec.inputs.get(key, spec.input))
-        )
+        scaling = spec.inputs.get(key, spec.input)
+        if getattr(engine, "takes_pixels", False):  # it was compiled with its scaling inside
+            scaling = replace(scaling, mean=None, std=None, pixel_std=None)
+        preparers.append(Preparer(name, reading, inputs[key], shape, scaling))
     constants = [_constant(inputs[key], values) for key, values in spec.constants.items()]
     engine.select(
         [*reads, *spec.constants, *spec.state],
-        [output.name, *spec.state.values()] if spec.keep_state else [output.name],
+        [tensor.name for tensor in results] + [*spec.state.values()] * spec.keep_state,
         spec.keep_state,
     )
-    stackable = engine.takes_batches and not state and not spec.keep_state
+    stackable = engine.takes_batches and not (state or spec.keep_state or spec.window)
     rows = None if batch == -1 and stackable else max(batch, 1)
-    return Wiring(preparers, constants, state, output, rows)
+    return Wiring(preparers, constants, state, results, rows)
 
 
 def _named(name: str, tensors: dict[str, Tensor], key: str, role: str) -> Tensor:
@@ -66,7 +76,8 @@ def _named(name: str, tensors: dict[str, Tensor], key: str, role: str) -> Tensor
     return tensors[name]
 
 
-def _reads(name: str, spec: SignalSpec, inputs: dict[str, Tensor]) -> dict[str, str]:
+def readings_by_input(name: str, spec: SignalSpec, inputs: dict[str, Tensor]) -> dict[str, str]:
+    """Return the reading that feeds each input, leaving out constants and state."""
     reads = dict(spec.reads) if isinstance(spec.reads, dict) else {}
     for key in ("inputs", "constants", "state"):
         for tensor_name in getattr(spec, key):

@@ -7,17 +7,22 @@ from collections.abc import Collection, Iterable
 
 from edgefuse.config.kinds import KINDS
 from edgefuse.config.spec import (
+    CROP_SUFFIX,
     MISTAKES,
+    OUTPUT_SUFFIX,
     QUALITY_SUFFIX,
     ROW_COLUMNS,
     Config,
     DecisionSpec,
+    InputSpec,
     SignalSpec,
 )
 from edgefuse.errors import ConfigError, choices
-from edgefuse.limits import MAX_CLASSES, MAX_SIGNALS
+from edgefuse.limits import MAX_CLASSES, MAX_SAMPLE_RATE_HZ, MAX_SIGNALS
 
-_MODEL_KEYS = ("input", "inputs", "constants", "state", "keep_state", "output", "place", "threads")
+_MODEL_KEYS = ("inputs", "constants", "state", "keep_state", "output", "place", "threads")
+_MEDIA_KEYS = ("format", "crop", "window")
+_NO_SCALING = (InputSpec(), InputSpec((0.0,), (1.0,), "rgb", resize="stretch"))
 _KIND_KEYS = sorted({key for traits in KINDS.values() for key in traits.keys})
 MAX_THREADS = 256
 
@@ -73,7 +78,9 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     key = f"signals.{name}"
     _need(bool(name.strip()), "signals", "a signal's name cannot be empty")
     for reading in config.readings_of(name):
-        free = reading not in (*ROW_COLUMNS, "id") and not reading.endswith(QUALITY_SUFFIX)
+        free = reading not in (*ROW_COLUMNS, "id") and not reading.endswith(
+            (QUALITY_SUFFIX, OUTPUT_SUFFIX)
+        )
         _need(free, key, f"the name {reading!r} is kept for another column; choose another")
     for option in _KIND_KEYS:
         if getattr(signal, option) is not None and option not in signal.traits.keys:
@@ -81,14 +88,15 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             raise ConfigError(f"{key}.{option}: applies only to the kinds {kinds}.")
     if signal.model is None:
         plain = SignalSpec(signal.kind)
-        for option in _MODEL_KEYS:
-            ok = getattr(signal, option) == getattr(plain, option)
+        for option in ("input", *_MODEL_KEYS, *_MEDIA_KEYS):
+            unset = _NO_SCALING if option == "input" else [getattr(plain, option)]
+            ok = getattr(signal, option) in unset
             _need(ok, f"{key}.{option}", "applies only to a signal that has a `model`")
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "several need a `model`")
     ok = not signal.traits.has_gallery or signal.gallery is not None
     _need(ok, f"{key}.gallery", "an embedding needs a file of enrolled examples")
     if signal.classes is not None:
-        fewest = 1 if config.multi_label else 2
+        fewest = 1 if config.multi_label or signal.map or signal.labels else 2
         _need(len(signal.classes) >= fewest, f"{key}.classes", f"give at least {fewest}")
         _distinct(signal.classes, f"{key}.classes")
         _known(
@@ -98,12 +106,9 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
         )
     _shares(signal.trained_prior, signal.classes or classes, f"{key}.trained_prior")
     _need(0 < signal.quality <= 1, f"{key}.quality", "must be above 0 and at most 1")
-    _need(1 <= signal.threads <= MAX_THREADS, f"{key}.threads", f"must be 1 to {MAX_THREADS}")
-    _need(bool(signal.place), f"{key}.place", "list at least one place")
-    for option in ("timeout_ms", "max_age_s", "period", "half_life_s"):
+    for option in ("max_age_s", "period", "half_life_s"):
         value = getattr(signal, option)
         _need(value is None or 0 < value < 1e9, f"{key}.{option}", "must be above 0 and below 1e9")
-    _need(signal.cost.ms is None or signal.cost.ms >= 0, f"{key}.cost.ms", "cannot be negative")
     if signal.range is not None:
         ok = len(signal.range) == 2 and signal.range[0] < signal.range[1]
         _need(ok, f"{key}.range", "must be [lowest, highest]")
@@ -112,8 +117,36 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             float(signal.missing_value)
         except ValueError:
             raise ConfigError(f"{key}.missing_value: must be a number for this kind.") from None
-    for scaling in (signal.input, *signal.inputs.values()):
-        _need(bool(scaling.std) and all(scaling.std), f"{key}.input.std", "cannot be 0")
+    _known(signal.map or (), {*classes, *config.removed}, f"{key}.map")
+    _check_model(signal, key)
+    if crop := signal.crop:
+        key, readings = key + CROP_SUFFIX, config.readings_of(name)
+        _need(name + CROP_SUFFIX not in config.signals, key, "a signal has this name; rename it")
+        _need(len(readings) == 1, key, "needs a model that takes one reading, the picture")
+        _need(0 <= crop.pad <= 10, f"{key}.pad", "must be a share of the box, as in 0.1")
+        _share(crop.min_score, f"{key}.min_score")
+        _check_model(crop.detector(readings[0]), key)
+
+
+def _check_model(signal: SignalSpec, key: str) -> None:
+    """Check the keys that a signal shares with a crop's detector."""
+    _need(1 <= signal.threads <= MAX_THREADS, f"{key}.threads", f"must be 1 to {MAX_THREADS}")
+    _need(bool(signal.place), f"{key}.place", "list at least one place")
+    ok = signal.timeout_ms is None or 0 < signal.timeout_ms < 1e9
+    _need(ok, f"{key}.timeout_ms", "must be above 0 and below 1e9")
+    _need(signal.cost.ms is None or signal.cost.ms >= 0, f"{key}.cost.ms", "cannot be negative")
+    ok = signal.labels is None or 0 < len(signal.labels) <= MAX_CLASSES
+    _need(ok, f"{key}.labels", f"give 1 to {MAX_CLASSES}")
+    hop_s = signal.window.hop_s if signal.window else None
+    _need(hop_s is None or 0.001 <= hop_s <= 3600, f"{key}.window.hop_s", "must be 0.001 to 3600")
+    for spec in signal.input_specs:
+        for std in (spec.std, spec.pixel_std):
+            _need(std is None or (bool(std) and all(std)), f"{key}.input.std", "cannot be 0")
+        ok = spec.sample_rate_hz is None or 1 <= spec.sample_rate_hz <= MAX_SAMPLE_RATE_HZ
+        _need(ok, f"{key}.input.sample_rate_hz", f"must be 1 to {MAX_SAMPLE_RATE_HZ}")
+        _need(spec.bits in (None, 8, 16), f"{key}.input.bits", "must be 8 or 16")
+        _need(0 <= (spec.fill or 0) <= 255, f"{key}.input.fill", "must be 0 to 255")
+        _need(all(size > 0 for size in spec.size), f"{key}.input.size", "must be above 0")
 
 
 def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Collection[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from edgefuse.config.checks import check_config
+from edgefuse.config.label_files import KNOWN_LABELS, numbered_apart, parse_labels
 from edgefuse.config.schema import from_plain
 from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError
@@ -28,9 +29,7 @@ def load_config(source: ConfigSource, *checks: Callable[[Config], None]) -> tupl
     path = Path(source if isinstance(source, str | os.PathLike) else "config").absolute()
     try:
         data: Any = _parse(_read(path)) if is_file else source
-        if isinstance(data, Mapping) and isinstance(data.get("classes"), str | os.PathLike):
-            data = {**data, "classes": _class_names(path.parent / data["classes"])}
-        config = from_plain(Config, data)
+        config = from_plain(Config, _with_names_read(data, path.parent))
         if config.removed:
             raise ConfigError("removed: only `edgefuse enroll` sets this key; take it out.")
         for check in (check_config, *checks):
@@ -51,14 +50,34 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _class_names(path: Path) -> list[str]:
+def _with_names_read(data: Any, folder: Path) -> Any:
+    """Put a list in place of each file that `classes` or `labels` names."""
+
+    def read(block: Any, option: str, key: str) -> Any:
+        if not isinstance(block, Mapping):
+            return block
+        if isinstance(given := block.get(option), str | os.PathLike):
+            block = {**block, option: _names(folder / given, key + option)}
+        if "crop" in block:
+            block = {**block, "crop": read(block["crop"], option, key + "crop.")}
+        return block
+
+    if isinstance(data, Mapping) and isinstance(signals := data.get("signals"), Mapping):
+        signals = {name: read(spec, "labels", f"signals.{name}.") for name, spec in signals.items()}
+        data = {**data, "signals": signals}
+    return read(data, "classes", "")
+
+
+def _names(path: Path, key: str) -> tuple[str, ...]:
+    if path.name in KNOWN_LABELS and not path.exists():
+        return KNOWN_LABELS[path.name]
     try:
-        lines = _read(path).decode("utf-8-sig").splitlines()
+        names = parse_labels(_read(path).decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise ConfigError(f"classes: {path.name} is not UTF-8 text; save it as UTF-8.") from None
+        raise ConfigError(f"{key}: {path.name} is not UTF-8 text; save it as UTF-8.") from None
     except ConfigError as error:
-        raise ConfigError(f"classes: give a list, or a text file of names; {error}") from None
-    return [line.strip() for line in lines if line.strip()]
+        raise ConfigError(f"{key}: give a list, or a text file of names; {error}") from None
+    return numbered_apart(names) if key == "classes" else names
 
 
 def _parse(content: bytes) -> Any:

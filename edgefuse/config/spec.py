@@ -2,32 +2,70 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
-from edgefuse.config.kinds import KINDS, Kind, Traits
+import numpy as np
+
+from edgefuse.config.kinds import KINDS, SIGMOID_SCORES, Kind, Traits
 from edgefuse.errors import ReadingError
 
 Calibrator = Literal["auto", "none", "temperature", "platt", "isotonic", "matrix"]
+Format = Literal[
+    "ssd",
+    "yolov5",
+    "yolov8",
+    "yolox",
+    "end2end",
+    "rtdetr",
+    "rtdetr_scores",
+    "rtdetr_logits",
+    "detr",
+    "deim",
+    "ultraface",
+]
 
 # Columns of a data file that are not readings.
 ROW_COLUMNS = ("label", "group", "site", "task", "time")
 QUALITY_SUFFIX = ".quality"
 MISTAKES = ("miss", "false_alarm")  # of each class in `costs`, with `multi_label`
+OUTPUT_SUFFIX = ".output"
+CROP_SUFFIX = ".crop"
 
 
 @dataclass
 class InputSpec:
-    """How a reading becomes a model's input: (x - mean) / std, then shaped and quantised."""
+    """How a reading becomes a model's input: (x - mean) / std, then shaped and quantised.
 
-    mean: tuple[float, ...] = (0.0,)  # one value, or one per channel
-    std: tuple[float, ...] = (1.0,)
-    channels: Literal["rgb", "bgr"] = "rgb"  # the order that the model wants from an image file
+    `fit` fills in what is None from the model's metadata, its family and the fit rows.
+    """
+
+    mean: tuple[float, ...] | None = None  # one value, or one per channel
+    std: tuple[float, ...] | None = None
+    channels: Literal["rgb", "bgr"] | None = None  # the order that the model wants from a picture
     layout: Literal["auto", "nhwc", "nchw"] = "auto"  # the model's
-    resize: Literal["stretch", "crop"] = "stretch"  # for image files
-    size: tuple[int, ...] = ()  # height and width for image files, if the model leaves them open
-    sample_rate_hz: int | None = None  # a WAV file at another rate is refused
+    resize: Literal["stretch", "crop", "letterbox"] | None = None
+    size: tuple[int, ...] = ()  # of the axes that the model leaves open
+    sample_rate_hz: int | None = None  # sound at another rate is resampled
     quantised: bool | None = None  # readings are already in the model's integer units
+    media: Literal["picture", "sound"] | None = None  # None: arrays reach the model as they are
+    bits: int | None = None  # 8 or 16: the depth of pixels or samples that the scaling expects
+    pixel_mean: tuple[float, ...] | None = None  # in place of `mean` and `std`, for 8-bit pixels
+    pixel_std: tuple[float, ...] | None = None
+    fill: int | None = None  # the grey of a letterbox's bars
+    takes_nan: bool | None = None  # the model fills in missing features itself
+
+
+@dataclass
+class WindowSpec:
+    """How a sound that is longer than the model takes is cut up, and the outputs joined."""
+
+    hop_s: float | None = None  # default: half a window
+    pool: Literal["mean", "max"] = "mean"
+
+    def join(self, outputs: Any) -> np.ndarray:
+        """Pool outputs (windows, width) into (width,)."""
+        return np.max(outputs, axis=0) if self.pool == "max" else np.mean(outputs, axis=0)
 
 
 @dataclass
@@ -46,6 +84,37 @@ class SignalCost:
     ms: float | None = None  # time per reading, for early exit; replaces the measured time
     permission: str | None = None
     personal_data: bool = False
+
+
+@dataclass
+class CropSpec:
+    """A detector whose best box is all that a signal's model sees. See `SignalSpec` for most."""
+
+    model: str
+    label: tuple[str, ...] | None = None  # the labels that count; default: all
+    min_score: float | None = None  # default: its family's
+    pad: float = 0.0  # added on each side, as a share of the box
+    labels: tuple[str, ...] | None = None
+    format: Format | None = None
+    input: InputSpec = field(default_factory=InputSpec)
+    constants: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    place: tuple[Place, ...] = (Place("cpu"),)
+    threads: int = 1
+    timeout_ms: float | None = None
+    cost: SignalCost = field(default_factory=SignalCost)
+
+    def detector(self, reading: str) -> SignalSpec:
+        """Return the signal that this detector would be on its own."""
+        return SignalSpec("detections", reads=reading, **_detector_keys(self))
+
+    def with_detector(self, spec: SignalSpec) -> CropSpec:
+        """Return this crop with a changed `detector`."""
+        return replace(self, **_detector_keys(spec))
+
+
+def _detector_keys(spec: CropSpec | SignalSpec) -> dict[str, Any]:
+    own = ("label", "min_score", "pad")
+    return {key.name: getattr(spec, key.name) for key in fields(CropSpec) if key.name not in own}
 
 
 @dataclass
@@ -77,10 +146,20 @@ class SignalSpec:
     calibrator: Calibrator = "auto"
     trained_prior: Literal["flat"] | dict[str, float] | tuple[float, ...] | None = None
     cost: SignalCost = field(default_factory=SignalCost)
+    labels: tuple[str, ...] | None = None  # the names of its columns, which need not be classes
+    map: dict[str, tuple[str, ...]] | None = None  # {class: labels}; `fit` makes it complete
+    sigmoid: bool | None = None  # each of its `scores` is a probability of its own
+    format: Format | None = None
+    crop: CropSpec | None = None
+    window: WindowSpec | None = None
 
     @property
     def traits(self) -> Traits:
-        return KINDS[self.kind]
+        return SIGMOID_SCORES if self.sigmoid else KINDS[self.kind]
+
+    @property
+    def input_specs(self) -> tuple[InputSpec, ...]:
+        return (self.input, *self.inputs.values())
 
 
 @dataclass
@@ -143,6 +222,26 @@ class Config:
     def classes_of(self, name: str) -> tuple[str, ...]:
         """Return the classes that a signal's columns stand for, in its own order."""
         return self.signals[name].classes or self.classes
+
+    def columns_of(self, name: str) -> tuple[str, ...]:
+        """Return the names of a signal's columns as its model or reading gives them."""
+        return self.signals[name].labels or self.classes_of(name)
+
+    @property
+    def model_specs(self) -> dict[str, SignalSpec]:
+        """Every signal with a model, each after the detector of its crop, named `NAME.crop`."""
+        specs = {}
+        for name, signal in self.signals.items():
+            if signal.crop is not None:
+                specs[name + CROP_SUFFIX] = signal.crop.detector(self.readings_of(name)[0])
+            if signal.model is not None:
+                specs[name] = signal
+        return specs
+
+    @property
+    def output_keys(self) -> tuple[str, ...]:
+        """Every `SIGNAL.output` that a caller may pass in place of running a model."""
+        return tuple(name + OUTPUT_SUFFIX for name, signal in self.signals.items() if signal.model)
 
     def task_named(self, given: str) -> str:
         """Return a task as the config spells it. A near miss is refused: it would skip the rule."""

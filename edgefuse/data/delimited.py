@@ -47,7 +47,7 @@ def find_header(lines: list[bytes], fields: Fields) -> Header | None:
             found = [match[0].name for name in set(names) if (match := fields.find(name))]
             score = (len(found), len(found) / len(names))
             is_prose = separator == " " and score[1] <= 0.5 and b'"' not in line
-            if score > best_score and not is_prose and not set(found).isdisjoint(fields.needed):
+            if score > best_score and not is_prose and fields.are_useful(found):
                 best, best_score = Header(index, line.decode(), separator, names), score
         if best and best.index < index and best_score[1] > 0.5:
             break

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from edgefuse.config.spec import ROW_COLUMNS, Config
+from edgefuse.config.spec import OUTPUT_SUFFIX, ROW_COLUMNS, Config
 from edgefuse.data.dataset import CellError, listed, shown
 from edgefuse.errors import DataError, choices
 
@@ -27,6 +27,7 @@ class Field:
     classes: tuple[str, ...] = ()  # its column order, if it holds a number per class
     gap: str | None = None  # the signal's `missing_value`
     is_pair: bool = False  # of two classes that exclude each other, so one number may do
+    is_of_model: bool = False  # it is `SIGNAL.output`, whose width only the model knows
 
     @property
     def is_numeric(self) -> bool:
@@ -40,6 +41,8 @@ class Field:
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """How many numbers a row may hold; empty if only a model or a gallery knows."""
+        if self.is_of_model:
+            return ()
         return (2, 1) if self.is_pair else (len(self.classes),) if self.classes else ()
 
 
@@ -80,8 +83,8 @@ class Fields:
         for name, signal in sorted(config.signals.items(), key=lambda item: not item[1].model):
             role: Role = "category" if signal.traits.is_category else "output"
             per_class = signal.traits.per_class and not signal.model
-            classes = tuple(config.classes_of(name)) if per_class else ()
-            is_pair = len(classes) == 2 and not config.multi_label
+            classes = tuple(config.columns_of(name)) if per_class else ()
+            is_pair = len(classes) == 2 and not (config.multi_label or signal.map)
             fields += [
                 Field(
                     reading,
@@ -92,6 +95,9 @@ class Fields:
                 )
                 for reading in config.readings_of(name)
             ]
+            if signal.model:
+                columns = config.columns_of(name) if signal.traits.per_class else ()
+                fields.append(Field(name + OUTPUT_SUFFIX, "output", columns, is_of_model=True))
         fields += [Field(name, "check") for name in config.checks]
         fields += [Field(name, "quality") for name in config.quality_keys]
         fields += [Field(name, "row") for name in ROW_COLUMNS]
@@ -118,6 +124,10 @@ class Fields:
                 found.setdefault(match[0].name, []).append((column, match[1]))
         return found
 
+    def are_useful(self, names: Iterable[str]) -> bool:
+        """Whether any of these fields is a reading, or stands for one."""
+        return any(name in self.needed or self.by_name[name].is_of_model for name in names)
+
     def check_key(self, key: str) -> None:
         """Refuse a message's key that is no field: a misspelt reading would pass for absent."""
         if not self.find(key) and normalise(key) != "id":
@@ -137,7 +147,7 @@ class Fields:
                         f"{source} has a column {shown(column)} but none called {name!r}{forms}. "
                         f"Rename it to that, or to something less alike if it is not {name!r}."
                     )
-        if not any(name in found for name in self.needed):
+        if not self.are_useful(found):
             raise DataError(
                 f"{source} has none of the expected columns: {listed(self.needed, 64)}. "
                 f"Found: {listed(columns)}. Name the columns as expected."
@@ -149,7 +159,7 @@ def _resembles(column: str, field: Field) -> bool:
     text, name = normalise(column[:200]), normalise(field.name)
     if re.sub(r"[\W_]", "", text) == re.sub(r"[\W_]", "", name):
         return True
-    if field.role == "quality":  # they differ from each other by too little to go by likeness
+    if field.role == "quality" or field.is_of_model:  # too like each other to go by likeness
         return False
     if text.startswith(name) and re.match(r"_?(\d+$|[(\[])", text[len(name) :]):
         return True

@@ -56,7 +56,7 @@ def read_column(field: Field, column: Column, conventions: Conventions) -> Colum
         return _stack(field, cells.each(column, lambda cell: _reading(field, cell, conventions)))
     if len(array):
         _check_width(field, array.shape[1:])
-    if field.classes and array.ndim > 1:
+    if field.widths and array.ndim > 1:
         return array.reshape((len(array),) if array[:1].size == 1 else (-1, len(field.classes)))
     return array
 

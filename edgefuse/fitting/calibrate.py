@@ -63,13 +63,13 @@ def choose_form(signal: UnfittedSignal, rows: Rows, log_prior: np.ndarray) -> Fo
         return Form("none")
     is_plain = wanted == "temperature" or traits.has_gallery or traits.is_memory
     form = Form("temperature" if is_plain and wanted != "platt" else "platt")
-    if x is None or (wanted == "temperature" and not traits.is_probability):
+    if x is None or (wanted == "temperature" and signal.map.zero is None):
         return form
     rows = rows.take(rows.outputs.present[:, signal.index] & signal.knows[rows.labels])
     if not len(rows):
         return form
     rows = rows.thinned(max(1000, _CHOICE_VALUES // len(log_prior)))
-    if traits.is_probability:
+    if signal.map.zero is not None:
         tried = (replace(form, zero=zero) for zero in _ZEROS)
         form = min(tried, key=lambda f: calibrate(signal, f, rows, log_prior).loss)
     if wanted == "isotonic" or (wanted == "auto" and not traits.is_memory and len(rows) >= 50):

@@ -19,15 +19,15 @@ from edgefuse.data.fields import Fields
 from edgefuse.data.files import read_table
 from edgefuse.data.tidy import to_dataset
 from edgefuse.errors import ConfigError, DataError, choices
+from edgefuse.fitting.embedding import embed
 from edgefuse.fitting.rules import DEFAULT_THRESHOLD, has_promise
-from edgefuse.fitting.setup import embed
 from edgefuse.fusion.classes import with_class, with_examples, without_class
 from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.rule import Rule
 from edgefuse.fusion.screen import any_fault
+from edgefuse.runtime.graph import open_signals
 from edgefuse.runtime.models import Overrides, open_signal_model
-from edgefuse.runtime.signals import open_signals
 
 REFIT_NOTE = (
     "The classes have changed since fitting, so any max_error or max_miss promise needs a refit."
@@ -97,10 +97,10 @@ def _examples(artifact: Artifact, data: Any) -> dict[int, np.ndarray]:
         alone = replace(config, signals={name: config.signals[name]})
         opener = partial(open_signal_model, artifact, overrides=Overrides(place="cpu"))
         (signal,) = open_signals(alone, opener)
-        with closing(signal.node):
+        with closing(signal.nodes[0]), closing(signal.node):
             column = column[~any_fault(signal.node.refusals({signal.reading: column}, len(column)))]
             if len(column):
-                examples[list(config.signals).index(name)] = embed(signal, column)
+                examples[list(config.signals).index(name)] = embed(signal, column)[0]
     if not examples:
         raise DataError(f"{dataset.source} holds no example under {', '.join(only.readings)}.")
     return examples

@@ -17,6 +17,7 @@ from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.softmax import log_softmax
 
 FACE_ZERO = 1e-9  # keeps a probability of 0 from being infinite in log-odds
+CUT_ZERO = 1e-2  # a detector's 0 means only "below its cut"
 # Until there are rows, 0.1 of cosine is worth 2 in log-odds, and a match starts at 0.5.
 _COSINE_SCALE, _COSINE_MATCH = 20.0, 0.5
 # With several labels, a score too says yes from 0.5, as steeply as a probability does there.
@@ -60,7 +61,7 @@ class UnfittedSignal:
         if self.multi_label and self.spec.traits.can_match and not self.holds_prior:
             scale = max(scale, _SCORE_SCALE)
             offset -= (scale * _COSINE_MATCH + log_prior) * self.knows
-        if self.stranger is not None:
+        if self.stranger is not None and not self.map.odds:
             offset[self.stranger] = scale * _COSINE_MATCH
         return scale, offset
 
@@ -146,14 +147,11 @@ def _describe(
     if gallery is not None:
         signal_map = comparing(SignalMap(width), gallery, n_classes)
         columns = np.unique(gallery.classes)
-    elif multi_label and width == len(names):
-        zero = FACE_ZERO if spec.traits.is_probability else None
-        take = placement(columns, n_classes)
-        signal_map = SignalMap(width, zero=zero, take=take, odds=zero is not None)
-    elif width == len(names) or (width, len(names)) == (1, 2):
-        zero = FACE_ZERO if spec.traits.is_probability else None
-        speaks_for = columns[1:] if width == 1 and zero is None else columns
-        signal_map = SignalMap(width, zero=zero, take=placement(speaks_for, n_classes))
+    elif width == len(names) or ((width, len(names)) == (1, 2) and not multi_label):
+        odds = spec.traits.is_chance or (multi_label and spec.traits.is_probability)
+        zero = FACE_ZERO if spec.traits.is_probability else CUT_ZERO if odds else None
+        speaks_for = columns[-width:] if zero is None or odds else columns
+        signal_map = SignalMap(width, zero=zero, take=placement(speaks_for, n_classes), odds=odds)
     else:
         raise ConfigError(
             f"signals.{name}: its output holds {width} numbers, but it has {len(names)} classes. "
@@ -164,6 +162,8 @@ def _describe(
     if spec.traits.can_match and config.unknown and not knows[index[config.unknown]]:
         stranger = index[config.unknown]
         knows[stranger] = True
+    if spec.traits.can_match and spec.map is not None and not multi_label:
+        knows[:] = True  # finding none of its labels speaks for the classes that have none
     inside = None
     if spec.trained_prior is not None:
         inside = np.zeros(n_classes, np.float32)

@@ -53,7 +53,7 @@ def fit_health(
 
 def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRange | None:
     traits = spec.traits
-    if traits.is_category or traits.is_probability or traits.has_gallery:
+    if traits.is_category or traits.is_probability or traits.is_chance or traits.has_gallery:
         return None
     low, high = max(float(x.min()), -UNBOUNDED / 8), min(float(x.max()), UNBOUNDED / 8)
     span = min(float(np.ptp(x, axis=1).max()), high - low) if traits.is_log_odds else high - low

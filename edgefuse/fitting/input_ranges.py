@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from edgefuse.config.spec import Config
+from edgefuse.config.spec import CROP_SUFFIX, Config
 from edgefuse.fitting.health import FEWEST_ROWS, margin, rounded
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.ranges import InputRange
@@ -58,8 +58,8 @@ class Survey:
     @contextmanager
     def of(self, nodes: Sequence[Node]) -> Iterator[None]:
         """Measure all that these nodes' models are given meanwhile."""
-        for node in nodes:
-            node.inspect = partial(self._add, node)
+        for node in nodes:  # a crop says little of the camera, which its detector sees whole
+            node.inspect = None if node.detector else partial(self._add, node)
         try:
             yield
         finally:
@@ -76,9 +76,12 @@ class Survey:
             if own is not None and own.n_rows >= FEWEST_ROWS
         ]
         # It must run first, and should need no other reading. Quantising hides large values.
-        known.sort(
-            key=lambda x: (stages.get(x[0], 0), len(config.readings_of(x[0])), x[2].is_quantised)
-        )
+        signal_of = {name + CROP_SUFFIX: name for name in names} | {name: name for name in names}
+        cost = {
+            node: (stages.get(name, 0), len(config.readings_of(name)))
+            for node, name in signal_of.items()
+        }
+        known.sort(key=lambda x: (cost[x[0]], x[2].is_quantised))
         ranges: dict[str, InputRange] = {}
         for signal, reading, own in known:
             if reading not in ranges:

@@ -46,7 +46,7 @@ def fit(
     """Fit on `data`, or on what `recorded` gives for the uncalibrated artifact, or on nothing."""
     loaded, folder = load_config(config, check_places)
     dataset = None if data is None else read_data(data, loaded, labelled=True)
-    with open_setup(loaded, folder) as setup:
+    with open_setup(loaded, folder, dataset.columns if dataset else None) as setup:
         if dataset is not None:
             rows = Rows.of(dataset, setup.outputs_on(dataset, progress))
             findings.check_kinds(setup.config, rows.outputs, dataset.where)

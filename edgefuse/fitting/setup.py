@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +16,19 @@ from edgefuse.artifact import ModelRecord
 from edgefuse.artifact.reference import Reference
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.model import Model
-from edgefuse.config.spec import Config, Place, SignalSpec
+from edgefuse.config.spec import CROP_SUFFIX, Config, Place
 from edgefuse.data import Dataset, read_gallery
-from edgefuse.errors import DataError, ModelError, ReadingError
+from edgefuse.errors import DataError, ModelError
+from edgefuse.fitting.baking import bake_config
+from edgefuse.fitting.embedding import embed
 from edgefuse.fitting.input_ranges import Survey
 from edgefuse.fusion.gallery import Gallery, make_gallery, repeated_rows
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
 from edgefuse.runtime.block import Collector, Progress
-from edgefuse.runtime.signals import Signal, nodes_of, open_signals
+from edgefuse.runtime.graph import models_of, nodes_of, open_signals
+from edgefuse.runtime.nodes import Columns
+from edgefuse.runtime.signals import Signal
 
 
 @dataclass
@@ -38,8 +44,8 @@ class Setup:
 
     @property
     def models(self) -> dict[str, Model]:
-        """By signal. Signals that share a node share its model."""
-        return {signal.name: signal.model for signal in self.signals if signal.model}
+        """By signal, or `SIGNAL.crop`. Those that share a node share its model."""
+        return models_of(self.signals)
 
     def widths(self, outputs: Outputs | None = None) -> list[int]:
         """Return the numbers in each signal's output. Only two-class scores leave that open."""
@@ -77,9 +83,12 @@ class Setup:
 
 
 @contextmanager
-def open_setup(config: Config, folder: Path) -> Iterator[Setup]:
-    """Open everything that the config names, with paths relative to `folder`."""
-    setup = Setup(replace(config, signals={}))
+def open_setup(config: Config, folder: Path, columns: Columns | None = None) -> Iterator[Setup]:
+    """Open everything that the config names, with paths relative to `folder`.
+
+    `columns` are the readings to fit on, which settle what a model leaves open about its input.
+    """
+    records: dict[str, ModelRecord] = {}
     keys: dict[str, str] = {}
 
     def key_of(model: str | None) -> str | None:
@@ -88,70 +97,41 @@ def open_setup(config: Config, folder: Path) -> Iterator[Setup]:
         path = os.path.abspath(folder / model)
         if path not in keys:
             name = Path(path).name
-            keys[path] = f"{len(keys)}/{name}" if name in setup.records else name
-            setup.records[keys[path]] = ModelRecord.of(Path(path))
+            keys[path] = f"{len(keys)}/{name}" if name in records else name
+            records[keys[path]] = ModelRecord.of(Path(path))
         return keys[path]
 
-    for name, spec in config.signals.items():
+    def keyed(name: str, spec: Any) -> Any:
         try:
             places = tuple(replace(place, model=key_of(place.model)) for place in spec.place)
-            setup.config.signals[name] = replace(spec, model=key_of(spec.model), place=places)
+            return replace(spec, model=key_of(spec.model), place=places)
         except ModelError as error:
             raise ModelError(f"signal {name!r}: {error}") from None
 
     def on_cpu(name: str) -> Model:
-        spec = replace(setup.config.signals[name], place=(Place("cpu"),))
-        model = open_model(name, spec, lambda key: setup.records[key].source())
-        setup.config.signals[name] = _with_class_names(setup.config.signals[name], model, config)
-        return model
+        spec = replace(setup.config.model_specs[name], place=(Place("cpu"),))
+        return open_model(name, spec, lambda key: records[key].source())
 
+    signals = {
+        name: replace(keyed(name, spec), crop=spec.crop and keyed(name + CROP_SUFFIX, spec.crop))
+        for name, spec in config.signals.items()
+    }
+    baked = bake_config(replace(config, signals=signals), records, columns or {})
+    setup = Setup(baked, records)
     with ExitStack() as opened:
-        setup.signals = open_signals(setup.config, on_cpu)
+        setup.signals = open_signals(baked, on_cpu)
         for node in nodes_of(setup.signals):
             opened.callback(node.close)
+        reference_of = cache(Model.reference)
+        setup.references = {name: reference_of(model) for name, model in setup.models.items()}
         for signal in setup.signals:
-            name, baked = signal.name, setup.config.signals[signal.name]
-            if signal.model is not None:
-                setup.references[name] = signal.model.reference()
-                baked = _with_class_names(baked, signal.model, config)
-            if baked.gallery is not None:
-                examples, classes = read_gallery(folder / baked.gallery, config, name)
-                setup.galleries[name] = make_gallery(embed(signal, examples), classes)
-                baked = replace(baked, gallery=Path(baked.gallery).name)
-            setup.config.signals[name] = baked
+            name, spec = signal.name, signal.spec
+            if spec.gallery is not None:
+                examples, classes = read_gallery(folder / spec.gallery, config, name)
+                embeddings, kept = embed(signal, examples, [config.classes[k] for k in classes])
+                setup.galleries[name] = make_gallery(embeddings, classes[kept])
+                baked.signals[name] = replace(spec, gallery=Path(spec.gallery).name)
         yield setup
-
-
-def embed(signal: Signal, examples: np.ndarray) -> np.ndarray:
-    """Return embeddings (examples, dimensions), given those or the inputs of the signal's model."""
-    if signal.model is None:
-        embeddings = signal.view_rows(examples)[0]
-        return np.zeros((0, 0)) if embeddings is None else embeddings
-    rows = np.arange(len(examples))
-    try:
-        embeddings, failures = signal.node.run_rows({signal.reading: examples}, rows, rows)
-    except ReadingError:
-        if examples.dtype != object and examples[0].size == signal.model.width:
-            return examples.reshape(len(examples), -1)
-        raise
-    for position, cause in failures.items():
-        raise DataError(
-            f"signal {signal.name!r}: example {position + 1} gave no embedding: {cause}."
-        )
-    return embeddings
-
-
-def _with_class_names(spec: SignalSpec, model: Model, config: Config) -> SignalSpec:
-    """A model that names its columns, as a ZipMap does, has its own class order."""
-    names = model.class_names
-    if (
-        names
-        and spec.classes is None
-        and spec.traits.per_class
-        and set(names) <= set(config.classes)
-    ):
-        return replace(spec, classes=names)
-    return spec
 
 
 def _similarities(name: str, x: np.ndarray, gallery: Gallery, data: Dataset) -> np.ndarray:

@@ -6,6 +6,7 @@ OUT_OF_RANGE = "out of range"
 NOT_FINITE = "not finite"
 NOT_PROBABILITIES = "not probabilities"
 UNSEEN = "unseen"  # a category value that fitting never met
+NOTHING_FOUND = "nothing detected"  # so there was no crop to run on
 EXPIRED = "expired"
 TIMEOUT = "timeout"
 RESTING = "resting"

@@ -17,6 +17,7 @@ from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.rule import ACT, DOUBTED
 from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.block import Block, Circumstances, Collector
+from edgefuse.runtime.boxes import Box
 from edgefuse.runtime.decision import record, worked_out
 from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.pipeline import Pipeline
@@ -64,6 +65,7 @@ class Batch:
         block = Block(outputs, circumstances, self._parts, collector, lookouts)
         Pipeline(artifact, early_exit).run(block)
         block.doubt()
+        self._found = collector.boxes() if collector else {}
         self._doubted, self._weighed, self._watches = block.doubted, block.weighed, bool(watch)
         self.health = lookouts.alarms() if lookouts else {}
         self.outputs, self.skipped, scope = block.outputs, block.skipped, self._parts[0][1]
@@ -169,6 +171,16 @@ class Batch:
     def doubted(self) -> np.ndarray:
         """Bool (rows, signals): where health discounted or dropped a signal."""
         return np.zeros_like(self.used) if self._doubted is None else self._doubted.degrees > 0
+
+    @cached_property
+    def boxes(self) -> list[dict[str, list[Box]]]:
+        """For each row, as `Decision.boxes`."""
+        boxes: list[dict[str, list[Box]]] = [{} for _ in range(len(self))]
+        for s, (selection, by_row) in self._found.items():
+            for row, found in by_row.items():
+                if self.skipped is None or not self.skipped[row, s]:
+                    boxes[row][self.signals[s]] = selection.boxes(found)
+        return boxes
 
     def without(self, signals: Iterable[str]) -> Batch:
         """Decide again as if these signals had been missing. No model runs; nothing is logged."""

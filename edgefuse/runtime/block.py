@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import OUTPUT_SUFFIX
 from edgefuse.fusion import reasons
 from edgefuse.fusion.early_exit import StagedTable
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.screen import Faults, any_fault
 from edgefuse.fusion.softmax import empty_scores
+from edgefuse.runtime.boxes import Found, Selection
 from edgefuse.runtime.doubted_rows import DoubtedRows, Replay, Spell, pulled_in
 from edgefuse.runtime.lookout import Lookouts
-from edgefuse.runtime.nodes import Columns, Node
+from edgefuse.runtime.node_rows import NodeRows, Progress
+from edgefuse.runtime.nodes import Columns
 from edgefuse.runtime.scope import Scope, Scopes
 from edgefuse.runtime.signals import Signal
 
-Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
 Part = tuple[np.ndarray | slice, Scope]  # some rows, and what decides on them
-_ROWS_PER_REPORT = 256
 
 
 @dataclass(eq=False)
@@ -101,8 +102,8 @@ class Collector:
         """`scope` is needed if the nodes inspect their inputs."""
         self._scope = scope
         self._signals = {signal.index: signal for signal in signals}
-        self._columns, self._progress, self._groups = columns, progress, groups
-        self._ran: dict[Node, tuple[np.ndarray, np.ndarray, Faults]] = {}
+        self._columns, self._nodes = columns, NodeRows(columns, n_rows, groups, progress)
+        self._given: dict[int, np.ndarray] = {}  # bool (rows,): where `NAME.output` is
         self.outputs = Outputs([None] * n_signals, n_rows)
         self.faults: dict[int, Faults] = {}
         self.offered: dict[int, np.ndarray] = {}
@@ -115,8 +116,7 @@ class Collector:
                     self.outputs.quality[:, s] *= np.nan_to_num(quality.reshape(-1), nan=1.0)
                 faults[reasons.UNTRUSTED] = self.outputs.quality[:, s] == 0
             if signal.model is not None:
-                faults |= signal.node.refusals(columns, n_rows)
-                self.offered[s] = ~any_fault(faults)
+                self._offer(signal, faults)
             elif signal.reading in columns:
                 self.outputs.values[s], found = signal.view_rows(columns[signal.reading])
                 faults |= found
@@ -126,8 +126,16 @@ class Collector:
         if signal not in self.offered or not (is_wanted := rows & self.offered[signal]).any():
             return
         view = self._signals[signal]
-        table, failures = self._run(view.node, np.flatnonzero(is_wanted))
-        values, found = view.view_rows(np.where(is_wanted[:, None], table, np.float32(np.nan)))
+        ran = self._nodes.run(view.node, np.flatnonzero(is_wanted))
+        failures: Faults = {}
+        for row, reason in ran.reasons.items():
+            if reason not in failures:
+                failures[reason] = np.zeros(len(rows), bool)
+            failures[reason][row] = True
+        table = np.where(is_wanted[:, None], ran.outputs, np.float32(np.nan))
+        (values, found), given = view.view_rows(table), self.outputs.values[signal]
+        if signal in self._given and given is not None and values is not None:
+            values = np.where(self._given[signal][:, None], given, values)
         self.outputs.values[signal] = values
         for reason, where in (*failures.items(), *found.items()):
             if reason.startswith(reasons.SUSPECT):
@@ -136,8 +144,15 @@ class Collector:
             self.faults[signal][reason] = self.faults[signal].get(reason, False) | where & is_wanted
             is_wanted &= ~where
 
+    def expect_all(self) -> None:
+        """Say that no signal will be skipped, so that those on one picture may run together."""
+        for s, rows in self.offered.items():
+            node = self._signals[s].node
+            self._nodes.due[node] = self._nodes.due.get(node, False) | rows
+
     def everything(self) -> Outputs:
         """Run every model on every row that it can use."""
+        self.expect_all()
         for signal in self.offered:
             self.fetch(signal, self.offered[signal])
         return self.outputs
@@ -150,27 +165,24 @@ class Collector:
         for s, code in self._scope.health.codes_in(reason, self._scope.config).items():
             odd[rows, s] = np.maximum(odd[rows, s], code)
 
-    def _run(self, node: Node, rows: np.ndarray) -> tuple[np.ndarray, Faults]:
-        """Return a node's outputs and failures, having run it on the rows that it has not had."""
-        assert node.model is not None
-        n_rows = self.outputs.n_rows
-        if node not in self._ran:
-            blank = np.full((n_rows, node.model.width), np.nan, np.float32)
-            self._ran[node] = blank, np.zeros(n_rows, bool), {}
-        table, is_done, failures = self._ran[node]
-        rows = rows[~is_done[rows]]
-        if not len(rows):
-            return table, failures
-        is_done[rows] = True
-        is_split = self._progress and not node.spec.keep_state
-        parts = np.array_split(rows, min(50, len(rows) // _ROWS_PER_REPORT + 1) if is_split else 1)
-        for i, part in enumerate(parts, 1):
-            table[part], failed = node.run_rows(self._columns, part, self._groups)
-            for position, reason in failed.items():
-                failures.setdefault(reason, np.zeros(n_rows, bool))[part[position]] = True
-            if self._progress:
-                self._progress(f"running {node.name}", i / len(parts))
-        return table, failures
+    def boxes(self) -> dict[int, tuple[Selection, Mapping[int, Found]]]:
+        """Return, by signal index, which boxes it shows and by row what its detector found."""
+        shows = {s: signal.shows for s, signal in self._signals.items() if signal.shows}
+        ran = self._nodes.ran
+        return {s: (which, ran[node].found) for s, (node, which) in shows.items() if node in ran}
+
+    def _offer(self, signal: Signal, faults: Faults) -> None:
+        """Note where a signal's model can run, and take any outputs given in its place."""
+        s, n_rows = signal.index, self.outputs.n_rows
+        refused, is_given = signal.node.refusals(self._columns, n_rows), np.zeros(n_rows, bool)
+        if (column := self._columns.get(signal.name + OUTPUT_SUFFIX)) is not None:
+            is_given = ~signal.given.node.refusals(self._columns, n_rows)[reasons.ABSENT]
+            self.outputs.values[s], found = signal.given.view_rows(column)
+            faults |= {why: rows & is_given for why, rows in found.items()}
+            self._given[s] = is_given
+        for why, rows in refused.items():
+            faults[why] = faults.get(why, False) | rows & ~is_given
+        self.offered[s] = ~any_fault(faults) & ~is_given
 
 
 class Block(StagedTable):
@@ -238,7 +250,7 @@ class Block(StagedTable):
             self.fetched[rows] = True
         _, offered = self.scores(self.outputs)
         for s, rows in self._offered.items():
-            offered[:, s] = rows
+            offered[:, s] |= rows
         self.skipped, values = offered & ~self.fetched, list(self.outputs.values)
         for s, x in enumerate(values):
             if x is not None and self.skipped[:, s].any():

@@ -10,11 +10,18 @@ import numpy as np
 
 from edgefuse.fusion.label_rule import LabelRowRule, with_last_word
 from edgefuse.fusion.rule import Action
+from edgefuse.runtime.boxes import Box, Found, Selection
 from edgefuse.runtime.scope import Compiled
 
 # By signal index: why it is missing, and its output if the program has that in another form, as for
-# a category or a doubted signal. Then `quality` and `sequence`.
-Given = tuple[Mapping[int, str], Mapping[int, Any], Any, tuple[float | None, str | None]]
+# a category or a doubted signal. Then `quality`, `sequence`, and what the detectors found.
+Given = tuple[
+    Mapping[int, str],
+    Mapping[int, Any],
+    Any,
+    tuple[float | None, str | None],
+    Mapping[int, tuple[Selection, Found]],
+]
 
 
 class Decision:
@@ -105,6 +112,12 @@ class Decision:
         return {self._compiled.scope.names[s]: found[s] for s in sorted(found)}
 
     @cached_property
+    def boxes(self) -> dict[str, list[Box]]:
+        """{signal: what its detector found, best first}. For a crop, that is the box it took."""
+        names, found = self._compiled.scope.names, self._given[4]
+        return {names[s]: found[s][0].boxes(found[s][1]) for s in sorted(found)}
+
+    @cached_property
     def calibrated(self) -> bool:
         """False for an artifact fitted without data, whose confidence is only the models' own."""
         return self._compiled.scope.policy.calibrated
@@ -127,14 +140,14 @@ class Decision:
     def task(self) -> str:
         return self._compiled.scope.task
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, boxes: bool = False) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""
         verdict = self.label, self.confidence, self.action, self.reason
         fields = record(self.id, *verdict, self.missing, self.calibrated, self.site, self.task)
         if self.multi_label:
             unsure = [name for name, action in self.actions.items() if action != "act"]
             fields |= {"labels": self.labels, "unsure": unsure}
-        return fields
+        return fields | {"boxes": self.boxes} if boxes else fields
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{key}={value!r}" for key, value in self.to_dict().items())

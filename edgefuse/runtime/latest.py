@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import copy
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgefuse.config.spec import QUALITY_SUFFIX, Config
+from edgefuse.config.spec import OUTPUT_SUFFIX, QUALITY_SUFFIX, Config
 from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.runtime.nodes import Node, Result
-from edgefuse.runtime.readings import Lazy, as_check, as_quality, unknown_reading
+from edgefuse.runtime.readings import Lazy, as_check, as_quality, refuse_unread, unknown_reading
 from edgefuse.runtime.row import Row
 from edgefuse.runtime.scheduler import clock_s
 from edgefuse.runtime.signals import Signal
+
+if TYPE_CHECKING:
+    from edgefuse.media import SoundStream
 
 DEFAULT_MAX_AGE_S = 60.0  # a sensor that has died must not keep its vote for ever
 _WORTH_RETRYING = (reasons.TIMEOUT, reasons.RESTING)
@@ -52,12 +55,15 @@ class Latest:
         self, config: Config, signals: Sequence[Signal], clock: Callable[[], float] | None = None
     ) -> None:
         self._signals, self._clock, self._checks = signals, clock, frozenset(config.checks)
-        self._readings, self._quality_keys = config.readings, frozenset(config.quality_keys)
+        self._config, self._quality_keys = config, frozenset(config.quality_keys)
+        self._readings = (*config.readings, *config.output_keys)
+        self._streams: dict[str, SoundStream] = {}  # of the readings that are sound
         self.names = frozenset((*self._readings, *self._checks, *self._quality_keys))
         self.group: str | None = None
         self._lock = threading.Lock()  # so that a reading is run once. `update` never waits for it
         self._entries: dict[str, _Entry] = {}
         self._sources: dict[Node, list[_Entry | None]] = {}
+        self._states: dict[int, tuple[list[_Entry | None], bool]] = {}  # by signal
         self._results: dict[Node, Result] = {}
         self._recalled: dict[int, np.ndarray | None] | None = None
 
@@ -78,7 +84,8 @@ class Latest:
             raise ReadingError(f"age_s: got {age_s!r}; expected seconds, 0 or more.")
         key = name + QUALITY_SUFFIX
         qualities = {} if quality is None else {key: as_quality(key, quality)}
-        entry = _Entry(self._kept(name, reading), qualities, self._now_s() - age_s, max_age_s)
+        entry = _Entry(reading, qualities, self._now_s() - age_s, max_age_s)
+        entry.reading = self._kept(name, entry)
         if (last := self._entries.get(name)) is None or last.taken_s <= entry.taken_s:
             self._entries[name] = entry
         return None
@@ -86,6 +93,7 @@ class Latest:
     def forget(self, keep: Collection[str] = ()) -> None:
         """Drop every reading but those named."""
         self._entries = {name: entry for name, entry in self._entries.items() if name in keep}
+        self._streams = {name: stream for name, stream in self._streams.items() if name in keep}
 
     def adopt(self, other: Latest) -> None:
         """Take over those of another's readings that have a use here, with their ages."""
@@ -107,15 +115,23 @@ class Latest:
                 readings |= entry.qualities
                 if not (name in self._checks and entry.has_expired(now_s, None)):
                     readings[name] = entry.reading
+            for signal in self._signals:  # once an output is too old, its model runs here again
+                given = entries.get(key := signal.name + OUTPUT_SUFFIX)
+                is_old = given and signal.model and given.has_expired(now_s, signal.spec.max_age_s)
+                if is_old and signal.reading in entries:
+                    del readings[key]
             row, is_new = row_of(readings), False
-            for signal in self._signals:
-                node = signal.node
-                sources = [entries.get(name) for name in node.readings]
+            for signal in row.signals:
+                sources = [entries.get(name) for name in signal.node.readings]
                 if any(e and e.has_expired(now_s, signal.spec.max_age_s) for e in sources):
-                    row.missing[signal.index], sources = reasons.EXPIRED, []
-                if sources != self._sources.get(node):
-                    self._sources[node], is_new = sources, True
-                    self._results.pop(node, None)
+                    row.missing[signal.index] = reasons.EXPIRED
+                state = sources, signal.index in row.missing
+                is_new |= state != self._states.get(signal.index)
+                self._states[signal.index] = state
+                for node in signal.nodes:
+                    if sources != self._sources.get(node):
+                        self._sources[node] = sources
+                        self._results.pop(node, None)
             row.results = dict(self._results)
             if is_new:
                 self._recalled = None
@@ -128,17 +144,40 @@ class Latest:
     def _now_s(self) -> float:
         return (self._clock or clock_s)()
 
-    def _kept(self, name: str, reading: Any) -> Any:
-        """Return a reading as it is to be kept. Raises `ReadingError` for the wrong form."""
+    def _kept(self, name: str, entry: _Entry) -> Any:
+        """Return a reading as it is to be kept. Raises `ReadingError` if its form is wrong."""
+        if (reading := entry.reading) is None:
+            self._streams.pop(name, None)
         if reading is None or callable(reading):
             return None if reading is None else Lazy(reading)
-        if name not in self._readings:
+        takers = [signal for signal in self._signals if name in signal.node.readings]
+        if name in self._checks:
             as_check(name, reading)
-        for signal in self._signals:
-            if name in signal.node.readings:
-                signal.node.validate(name, reading) if signal.model else signal.view(reading)
-        # A camera writes its next frame into the same buffer.
-        return copy.copy(reading) if isinstance(reading, np.ndarray | list) else reading
+        elif not takers:
+            refuse_unread([name], [name], self._config)
+            takers = [s.given for s in self._signals if s.name + OUTPUT_SUFFIX == name]
+        # A camera writes its next frame into the same buffer, or the same file.
+        is_file = isinstance(reading, str | bytes | os.PathLike)
+        reading = reading if is_file else _copied(reading)
+        for signal in takers:
+            if signal.model is None:
+                signal.view(reading)
+            else:
+                reading = signal.node.validated(name, reading)
+        hearing = [s for s in takers if s.model and s.node.feeder.hears(name)]
+        if len(hearing) < len(takers) or not hearing:
+            return reading
+        from edgefuse.media import SoundStream
+
+        feeder = hearing[0].node.feeder
+        sound = feeder.as_sound(name, reading)
+        if not np.isfinite(sound.samples).all():  # a gap, which must not spoil what follows
+            self._streams.pop(name, None)
+            return reading
+        stream = self._streams.setdefault(name, SoundStream(feeder.needs[name]))
+        max_age_s = entry.max_age_s or max(s.spec.max_age_s or DEFAULT_MAX_AGE_S for s in hearing)
+        stream.push(sound, entry.taken_s, max_age_s, is_whole=is_file)
+        return Lazy(stream.take)  # so that sound waits while early exit skips its model
 
     def _weigh(self, key: str, quality: float) -> None:
         """Give the latest reading the quality `key`, which names it or a signal that takes it."""
@@ -148,3 +187,9 @@ class Latest:
             for name in [own] if own in names else names:
                 entry = self._entries.setdefault(name, _Entry(None, {}, -np.inf))
                 entry.qualities = {**entry.qualities, key: quality}
+
+
+def _copied(reading: Any) -> Any:
+    if isinstance(reading, bytearray | memoryview):
+        return bytes(reading)
+    return reading.copy() if hasattr(reading, "copy") else reading

@@ -40,7 +40,7 @@ class Overrides:
         """Return a signal's spec as it is to be loaded, and the options to load it with."""
         from edgefuse.backends.engine import LoadOptions
 
-        spec = config.signals[name]
+        spec = config.model_specs[name]
         place = _for_signal(self.place, config, name, "place")
         threads = _for_signal(self.threads, config, name, "threads")
         given = from_plain(SignalSpec, {"kind": spec.kind, "place": place, "threads": threads})
@@ -76,7 +76,7 @@ def open_signal_model(artifact: Artifact, name: str, overrides: Overrides) -> Mo
 def _for_signal(setting: Any, config: Config, name: str, key: str) -> Any:
     if not isinstance(setting, Mapping) or ("use" in setting and "use" not in config.signals):
         return setting
-    with_models = [n for n, signal in config.signals.items() if signal.model]
+    with_models = list(config.model_specs)
     for signal in setting:
         if signal not in with_models and signal != "*":
             raise ConfigError(

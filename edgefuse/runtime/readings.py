@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import OUTPUT_SUFFIX, Config
 from edgefuse.config.values import truth
 from edgefuse.errors import ReadingError, choices
 
@@ -51,6 +52,16 @@ def as_numbers(reading: Any) -> np.ndarray | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return x if x.dtype.kind in "fiub" else None
+
+
+def refuse_unread(unread: Collection[str], given: Collection[str], config: Config) -> None:
+    """Refuse a reading for models that are not open, unless their outputs come with it."""
+    for name in unread:
+        keys = [n + OUTPUT_SUFFIX for n in config.signals if name in config.readings_of(n)]
+        if name in given and not any(key in given for key in keys):
+            raise ReadingError(
+                f"the models are not loaded, so nothing takes {name!r}. Give {' and '.join(keys)}."
+            )
 
 
 def as_quality(key: str, value: Any) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from edgefuse.fusion import reasons
 from edgefuse.fusion.history import History
 from edgefuse.fusion.rule import ACT, DOUBTED
 from edgefuse.fusion.watch import CALM
+from edgefuse.runtime.boxes import Found, Selection
 from edgefuse.runtime.decision import Decision
 from edgefuse.runtime.doubted_row import DoubtedRow, Fused
 from edgefuse.runtime.lookout import Lookout
@@ -47,6 +48,7 @@ class Row:
     recalled: dict[int, np.ndarray | None] | None = None
     _shared: Shared | None = None
     _keys: Mapping[int, Any] = {}  # of the categories
+    _found: Mapping[int, tuple[Selection, Found]] = {}
     _sequence: tuple[float | None, str | None] = (None, None)
     _fused: tuple[int, np.ndarray, np.ndarray] | None = None
     _odd: Mapping[int, int] = {}  # health's codes for the signals whose input is suspect
@@ -66,6 +68,10 @@ class Row:
         self._signals, self._scheduler = signals, scheduler
         self.values: list[Any] = [None] * len(scope.names)
         self.missing: dict[int, str] = {}
+
+    @property
+    def signals(self) -> Iterable[Signal]:
+        return self._signals.values()
 
     def weigh(self) -> None:
         """Take each signal's quality from the readings."""
@@ -153,7 +159,7 @@ class Row:
             code = policy.final(code, checks, _random)
         if self.lookout is not None:
             self._show(self.lookout, compiled, joined)
-        given = missing, keys, self.quality, self._sequence
+        given = missing, keys, self.quality, self._sequence, self._found
         return Decision(label, confidence, code, compiled, joined, scores, given)
 
     def _fuse(self) -> tuple[Compiled, np.ndarray, np.ndarray]:
@@ -211,10 +217,23 @@ class Row:
             self._shared = {}
         if self.results is None:
             self.results = {}
-        nodes = {signal.node: None for signal in signals if signal.node not in self.results}
-        self._scheduler.run(nodes, self.readings, self._shared, self.results)
+        results, shared = self.results, self._shared
+        first = {signal.nodes[0]: None for signal in signals if signal.nodes[0] not in results}
+        self._scheduler.run(first, self.readings, shared, results)
+        later: dict[Node, None] = {}
         for signal in signals:
-            self._settle(signal, *self.results[signal.node])
+            if (detector := signal.node.detector) and signal.node not in results:
+                shared[detector] = found, reason = results[detector]
+                if found is None:  # which is no failure of the later model
+                    results[signal.node] = None, reason
+                else:
+                    later[signal.node] = None
+        if later:
+            self._scheduler.run(later, self.readings, shared, results)
+        for signal in signals:
+            self._settle(signal, *results[signal.node])
+            if signal.shows and (found := results[signal.shows[0]][0]) is not None:
+                self._found = {**self._found, signal.index: (signal.shows[1], found)}
 
     def _settle(self, signal: Signal, output: Any, reason: str | None) -> None:
         s = signal.index

@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from edgefuse.artifact import Artifact
-from edgefuse.config.spec import ROW_COLUMNS
+from edgefuse.config.spec import OUTPUT_SUFFIX, ROW_COLUMNS
 from edgefuse.errors import EdgefuseError, ReadingError
+from edgefuse.fusion import reasons
 from edgefuse.runtime.batch import Batch
 from edgefuse.runtime.block import Circumstances, Collector, Progress
 from edgefuse.runtime.decision import Decision
+from edgefuse.runtime.graph import media_needs, models_of, nodes_of, open_signals
 from edgefuse.runtime.inspection import inspector_for
 from edgefuse.runtime.latest import Latest
 from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.models import Overrides, open_signal_model
 from edgefuse.runtime.pipeline import Pipeline
-from edgefuse.runtime.readings import unknown_reading
+from edgefuse.runtime.readings import refuse_unread, unknown_reading
 from edgefuse.runtime.row import Row
 from edgefuse.runtime.scheduler import Scheduler
 from edgefuse.runtime.scope import Scope, Scopes
-from edgefuse.runtime.signals import nodes_of, open_signals
 
 if TYPE_CHECKING:
     from edgefuse.backends.engine import Placement
@@ -64,6 +65,7 @@ class Runtime:
         parallel: bool | None = None,
         early_exit: bool = True,
         watch: bool = True,
+        models: bool = True,
     ) -> None:
         config = artifact.config
         self.artifact, self.classes = artifact, config.classes
@@ -76,24 +78,29 @@ class Runtime:
         self.exits_early = self._pipeline.plan is not None
         # Whether a row's decision depends on the rows before it.
         self.is_sequential = config.has_history or any(
-            s.keep_state for s in config.signals.values()
+            s.keep_state and models for s in config.signals.values()
         )
         self.signals = open_signals(
             config,
-            partial(open_signal_model, artifact, overrides=overrides),
+            partial(open_signal_model, artifact, overrides=overrides)
+            if models
+            else {name: reference.width for name, reference in artifact.references.items()},
             artifact.galleries,
             artifact.fuser.maps,
             lambda name: overrides.apply(config, name)[0],
         )
         self.nodes, self._by_index = nodes_of(self.signals), {s.index: s for s in self.signals}
-        for signal in self.signals if artifact.health else ():
-            ranges = {
-                r: own for r, own in self._scope.health.inputs.items() if own.signal == signal.name
-            }
-            if ranges and signal.model is not None:
-                signal.node.inspect = inspector_for(signal.model, ranges)
-        self._names = (*config.readings, *config.checks)
-        self._readings, self._plain_keys = frozenset(config.readings), frozenset(self._names)
+        self.media = media_needs(self.nodes)
+        for node in self.nodes if artifact.health else ():
+            inputs = self._scope.health.inputs.items()
+            ranges = {r: own for r, own in inputs if own.signal == node.name}
+            if ranges and node.model is not None:
+                node.inspect = inspector_for(node.model, ranges)
+        self._names = (*config.readings, *config.checks, *config.output_keys)
+        self._readings = frozenset(name for node in self.nodes for name in node.readings)
+        self._plain_keys = self._readings.union(config.checks)
+        self._replaceable = {s.name + OUTPUT_SUFFIX: s for s in self.signals if s.model}
+        self._unread = frozenset(config.readings) - self._readings  # with `models=False`
         self._quality_keys = frozenset(config.quality_keys)
         self._keys = frozenset((*self._names, *self._quality_keys, *ROW_COLUMNS, "id"))
         self._latest = Latest(config, self.signals)
@@ -107,8 +114,8 @@ class Runtime:
 
     @property
     def placements(self) -> dict[str, Placement]:
-        """{signal: where its model really runs}."""
-        return {signal.name: signal.model.placement for signal in self.signals if signal.model}
+        """{signal, or `SIGNAL.crop`: where its model really runs}."""
+        return {name: model.placement for name, model in models_of(self.signals).items()}
 
     @property
     def health(self) -> dict[str, str]:
@@ -130,8 +137,9 @@ class Runtime:
         """Decide on `readings`, or without them on the latest that `update` was given.
 
         A reading that is left out, None or all NaN is missing. One may be a function, which is
-        called only if it is needed. The keys `NAME.quality`, `site`, `task`, and for `history`
-        `time` (seconds) and `group`, may be given too.
+        called only if it is needed. `SIGNAL.output` stands for a model's run. The keys
+        `NAME.quality`, `site`, `task`, and for `history` `time` (seconds) and `group`,
+        may be given too.
         """
         if readings is None:
             decision = self.look(self._latest, site, task)
@@ -210,6 +218,8 @@ class Runtime:
         collector = Collector(
             self.signals, len(scope.names), columns, n_rows, progress, circumstances.group, scope
         )
+        if not self.exits_early:
+            collector.expect_all()
         if live:
             circumstances = replace(circumstances, order=np.arange(n_rows))
         batch = Batch(
@@ -278,6 +288,7 @@ class Runtime:
         from edgefuse.data import read_data
 
         data = read_data(source, self.artifact.config)
+        refuse_unread(self._unread, data.columns, self.artifact.config)
         return data.columns, data.n_rows, Circumstances.of(data, scope.site, scope.task)
 
     def _row(self, readings: Mapping[str, Any], scope: Scope) -> Row:
@@ -287,12 +298,18 @@ class Runtime:
                 f"readings: {', '.join(self._names)}."
             )
         is_plain, lookouts = self._plain_keys.issuperset(readings), self._lookouts
+        signals = self._by_index
         if not is_plain:
             self._refuse_unknown(readings)
+            refuse_unread(self._unread, readings, self.artifact.config)
+            for key in self._replaceable.keys() & readings.keys():
+                given = self._replaceable[key].given
+                if given.node.refusal(readings) != reasons.ABSENT:
+                    signals = signals | {given.index: given}
             site, task = readings.get("site") or scope.site, readings.get("task") or scope.task
             scope = self._scope_for(site, task)
         lookout = None if lookouts is None else lookouts.at(scope.site)
-        row = Row(readings, scope, self._by_index, self._scheduler, lookout)
+        row = Row(readings, scope, signals, self._scheduler, lookout)
         if not is_plain and not self._quality_keys.isdisjoint(readings):
             row.weigh()
         return row

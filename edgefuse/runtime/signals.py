@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
-from edgefuse.config.spec import QUALITY_SUFFIX, Config, SignalSpec
+from edgefuse.config.spec import OUTPUT_SUFFIX, QUALITY_SUFFIX, Config
 from edgefuse.config.values import category_key, category_keys
 from edgefuse.errors import ModelError, ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.screen import Faults, Screen, any_fault
-from edgefuse.runtime.nodes import Node, Result, node_key, reading_screen
+from edgefuse.runtime.boxes import Found, Selection
+from edgefuse.runtime.nodes import Node, Result, reading_screen
 from edgefuse.runtime.readings import as_numbers
-
-if TYPE_CHECKING:
-    from edgefuse.backends.model import Model
 
 FLOAT32 = np.dtype(np.float32)
 _FLOATS = (float, np.float32, np.float64)
@@ -31,8 +28,12 @@ class Signal:
 
     Attributes
     ----------
+    nodes : `node`, after the detector of its crop if it has one
+    shows : the node whose boxes a decision lists for it, and which of them; or None
     ready_shape : a float32 reading of this shape needs no view, only the program's own screen
     """
+
+    shows: tuple[Node, Selection] | None = None
 
     def __init__(
         self,
@@ -46,7 +47,9 @@ class Signal:
         self.name, self.node, self.gallery, self._map = name, node, gallery, signal_map
         self.spec, self.index = config.signals[name], list(config.signals).index(name)
         self.reading, self.model, traits = node.readings[0], node.model, self.spec.traits
-        self.quality_keys = tuple(n + QUALITY_SUFFIX for n in dict.fromkeys((name, *node.readings)))
+        self._config, self.nodes = config, (node.detector, node) if node.detector else (node,)
+        names = dict.fromkeys((name, *config.readings_of(name)))
+        self.quality_keys = tuple(n + QUALITY_SUFFIX for n in names)
         self.ready_shape: tuple[int] | None = None
         if traits.is_category:
             return
@@ -59,8 +62,19 @@ class Signal:
         # One number for two classes is widened, except a raw score that is fitted as it is.
         self._widens = traits.holds_prior or (traits.per_class and fitted == 2)
         self._widens &= not config.multi_label
-        self._screen = Screen(is_output=True) if self.model else reading_screen(self.spec, True)
-        self._is_plain = not (self.model or gallery or self._screen != Screen(is_output=True))
+        self._labels = None
+        if self.spec.map is not None:
+            from edgefuse.runtime.label_map import LabelMap
+
+            self._labels = LabelMap(config, name)
+            self._widths, self._widens = (self._labels.width,), False
+        if node.detector and node.crop:
+            self.shows = node.detector, node.crop
+        if self.model and traits.has_boxes and self._labels:
+            self.shows = node, Selection(self.spec.labels or (), list(self._labels.used))
+        self._screen = Screen(is_output=True) if self.model else reading_screen(node.spec, True)
+        is_changed = gallery or (self._labels and not self._labels.is_identity)
+        self._is_plain = not (self.model or is_changed or self._screen != Screen(is_output=True))
         if self._is_plain and fitted:
             self.ready_shape = (fitted,)
         if self.model and self._widths and self.model.width not in self._widths:
@@ -69,10 +83,20 @@ class Signal:
                 f"{self._expected}. Check `classes`, or pick another output with `output:`."
             )
 
+    @cached_property
+    def given(self) -> Signal:
+        """Its stand-in wherever the caller gives `NAME.output`."""
+        assert self.model is not None
+        return GivenSignal(self._config, self.name, self.model.width, self.gallery, self._map)
+
     def view(self, output: Any) -> Result:
         """Return what the program takes, float32 (width,), or the reason why there is none."""
         if type(output) in _FLOATS and self.ready_shape == (1,) and -1e30 < output < 1e30:
             return np.array([output], FLOAT32), None
+        if type(output) is Found:
+            output = output.scores
+        elif hasattr(output, "keys") and self.spec.traits.per_class:
+            output = self._by_name(output)
         if (x := as_numbers(output)) is None:
             raise self._wrong(f"{output!r:.60}")
         if x.ndim != 1 or len(x) not in self._widths:
@@ -104,10 +128,23 @@ class Signal:
     def _finish(self, x: np.ndarray) -> np.ndarray:
         if self.gallery is not None:
             return self.gallery.similarity(x)
+        if self._labels is not None:
+            return self._labels(x)
         if x.shape[-1] == 1 and self._widens:
             first = 1 - x if self.spec.traits.is_probability else 0 * x  # NaN stays NaN
             return np.concatenate((first, x), axis=-1)
         return x
+
+    def _by_name(self, output: Any) -> Any:
+        """Put the values of a mapping or a pandas Series in the order of its columns."""
+        from edgefuse.config.matching import order_by_name
+
+        names, values = [str(key) for key, _ in output.items()], [x for _, x in output.items()]
+        try:
+            order = order_by_name(names, self._config.columns_of(self.name), self.spec.traits)
+        except ValueError as error:
+            raise ReadingError(f"signal {self.name!r}: {error}") from None
+        return [values[k] if k >= 0 else 0.0 for k in order]
 
     def _table(self, column: np.ndarray) -> np.ndarray | None:
         """Return a column as numbers (rows, width); None if every row is empty."""
@@ -132,6 +169,8 @@ class Signal:
             return "one name, whole number or boolean"
         if self.spec.traits.has_gallery:
             return f"{self._widths[0]} numbers, like its gallery" if self._widths else "a vector"
+        if self._labels is not None:
+            return f"{self._widths[0]} numbers, one for each of its labels"
         if self._widths == (1,):
             return "1 number" if self.spec.traits.is_value else "1 number, as in fitting"
         either = ", or 1 for the second class" if len(self._widths) == 2 else ""
@@ -139,6 +178,45 @@ class Signal:
 
     def _wrong(self, found: str, lead: str = "") -> ReadingError:
         return ReadingError(f"signal {self.name!r}: got {found}; expected {lead}{self._expected}.")
+
+
+class GivenSignal(Signal):
+    """A signal whose model ran elsewhere. Its reading, `NAME.output`, is what that model gave."""
+
+    def __init__(self, config: Config, name: str, width: int, *fitted: Any) -> None:
+        spec = replace(config.signals[name], range=None, missing_value=None, timeout_ms=None)
+        super().__init__(config, name, Node(name, spec, (name + OUTPUT_SUFFIX,)), *fitted)
+        self._width = width
+        self._widths = self._widths if self._widens else (width,)
+
+    def view(self, output: Any) -> Result:
+        return super().view(self._flat(output))
+
+    def view_rows(self, column: np.ndarray) -> tuple[np.ndarray | None, Faults]:
+        if column.dtype == object or column[:1].size > self._width:
+            cells, column = column, np.empty(len(column), object)
+            for row, cell in enumerate(cells):
+                column[row] = self._flat(cell)
+        return super().view_rows(column)
+
+    def _flat(self, output: Any) -> Any:
+        """Take a detector's own tensors, or a row for each window of a sound, to (width,)."""
+        if output is None or hasattr(output, "keys"):
+            return output
+        x, spec = as_numbers(output), self.spec
+        if x is not None and (x.size <= self._width or x.ndim < 2):
+            return x
+        if x is not None and spec.window and x.shape[-1] == self._width:
+            return spec.window.join(x.reshape(-1, self._width))
+        if spec.format is None:
+            return output
+        from edgefuse.backends.families import best_scores
+
+        try:
+            is_many = isinstance(output, list | tuple) and (x is None or x.ndim > 3)
+            return best_scores(spec.format, output if is_many else [x], self._width)
+        except (ValueError, TypeError, IndexError) as error:
+            raise self._wrong(f"what are not tensors in the format {spec.format}") from error
 
 
 class CategorySignal(Signal):
@@ -184,37 +262,3 @@ class CategorySignal(Signal):
             )
         except ValueError:
             return reasons.OUT_OF_RANGE
-
-
-def open_signals(
-    config: Config,
-    open_model: Callable[[str], Model],
-    galleries: Mapping[str, Gallery] | None = None,
-    maps: Sequence[SignalMap] | None = None,
-    spec_of: Callable[[str], SignalSpec] | None = None,
-) -> list[Signal]:
-    """Return the signals that take readings, opening each distinct model once.
-
-    `spec_of` gives a signal's spec as its model is to be loaded, if that is not the config's.
-    """
-    nodes: dict[Hashable, Node] = {}
-    signals = []
-    with ExitStack() as opened:
-        for s, (name, spec) in enumerate(config.signals.items()):
-            if not (readings := config.readings_of(name)):
-                continue
-            key = node_key(spec_of(name) if spec_of else spec, readings) if spec.model else name
-            if key not in nodes:
-                opener = partial(open_model, name) if spec.model else None
-                nodes[key] = Node(name, spec, readings, opener)
-                opened.callback(nodes[key].close)
-            view = CategorySignal if spec.traits.is_category else Signal
-            gallery, signal_map = (galleries or {}).get(name), maps[s] if maps else None
-            signals.append(view(config, name, nodes[key], gallery, signal_map))
-        opened.pop_all()
-    return signals
-
-
-def nodes_of(signals: Sequence[Signal]) -> list[Node]:
-    """Return each of the signals' nodes once."""
-    return list(dict.fromkeys(signal.node for signal in signals))

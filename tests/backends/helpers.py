@@ -5,6 +5,7 @@ import numpy as np
 from edgefuse.artifact.source import ModelSource
 from edgefuse.backends.loading import open_model
 from edgefuse.config.spec import Place, SignalSpec
+from edgefuse.runtime.feeding import Feeder
 
 WEIGHTS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 
@@ -19,4 +20,6 @@ def load(path, kind="logits", place=("cpu",), options=None, reference=None, **ke
 
 
 def answer(model, reading):
-    return model.run(model.prepare({"s": reading}))
+    feeder = Feeder(model)
+    (feed,) = feeder.feed(feeder.decode({"s": reading}, {}), {}, None).feeds
+    return model.run(feed)

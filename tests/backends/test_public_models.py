@@ -87,7 +87,7 @@ def test_float16_squeezenet_sees_a_tabby(models):
 
 def test_zipmap_with_a_fixed_batch(models):
     model = load(models / "logreg_iris.onnx", "probabilities")
-    assert model.class_names == ("0", "1", "2")
+    assert model.output.names == ("0", "1", "2")
     assert answer(model, [5.0, 3.6]).argmax() == 0
     assert answer(load(models / "logreg_iris.onnx", "category"), [5.0, 3.6]).tolist() == [0]
 

@@ -43,8 +43,6 @@ def test_wav_and_npy(tmp_path):
     model = onnx_dense(tmp_path / "m.onnx", np.eye(2))
     found = outputs_of(tmp_path, ["a.wav", "b.npy"], "ab", model=model)
     assert found.tolist() == [[0.5, -0.25], [3, 4]]
-    with pytest.raises(edgefuse.DataError, match="16000 Hz; expected 8000"):
-        outputs_of(tmp_path, ["a.wav"], "ab", model=model, input={"sample_rate_hz": 8000})
     with pytest.raises(edgefuse.DataError, match=r"line 3, column 'x'.*no such file"):
         outputs_of(tmp_path, ["a.wav", "gone.wav"], "ab", model=model)
 

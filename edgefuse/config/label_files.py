@@ -1,0 +1,95 @@
+"""Lists of names, in the forms in which models are published with them."""
+
+from __future__ import annotations
+
+import ast
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from edgefuse.limits import MAX_CLASSES
+
+UNUSED = "???"  # TensorFlow's name for a slot that no class has
+
+_COCO = (
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,???,"
+    "stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,???,"
+    "backpack,umbrella,???,???,handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,"
+    "baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,???,wine glass,cup,"
+    "fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,"
+    "chair,couch,potted plant,bed,???,dining table,???,???,toilet,???,tv,laptop,mouse,remote,"
+    "keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,???,book,clock,vase,scissors,"
+    "teddy bear,hair drier,toothbrush"
+)
+# The categories of COCO (Lin et al. 2014), in the three ways that detectors number them.
+KNOWN_LABELS = {
+    "coco80": tuple(name for name in _COCO.split(",") if name != UNUSED),
+    "coco90": tuple(_COCO.split(",")),
+    "coco91": (UNUSED, *_COCO.split(",")),
+}
+
+_NUMBERED = re.compile(r"(\d{1,6})(?:\s*[:,\t]\s*|\s+)(\S.*)")
+_SYNSET = re.compile(r"^n\d{8}\s+")  # ImageNet's files lead each name with its WordNet id
+_MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes a few hundred bytes for each value
+
+
+def parse_labels(text: str) -> tuple[str, ...]:
+    """Read one name a line, lines such as `0 cat`, a table with a heading, or a JSON list."""
+    if text.lstrip().startswith(("[", "{")) and (names := names_in(parse_literal(text))):
+        return names
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if len(lines) > 1 and re.match(r"(index|id),", lines[0], re.IGNORECASE):  # as AudioSet's
+        try:
+            return names_in({row[0]: row[-1] for row in csv.reader(lines[1:])}) or tuple(lines)
+        except csv.Error:
+            return tuple(lines)
+    numbered = [match.groups() for line in lines if (match := _NUMBERED.fullmatch(line))]
+    if len(numbered) == len(lines) and _are_indexes([int(number) for number, _ in numbered]):
+        first = min(int(number) for number, _ in numbered)
+        is_count = first == 1 and max(int(number) for number, _ in numbered) == len(lines)
+        return names_in({int(number) - is_count: name for number, name in numbered})
+    return tuple(_SYNSET.sub("", line) for line in lines)
+
+
+def _are_indexes(numbers: list[int]) -> bool:
+    """Tell `0 cat, 1 dog` from names that start with a number, such as `1 euro, 5 euro`."""
+    is_distinct = bool(numbers) and len(set(numbers)) == len(numbers)
+    return is_distinct and min(numbers) <= 1 and max(numbers) <= 1.25 * len(numbers)
+
+
+def parse_literal(text: str) -> Any:
+    """Read JSON or a Python literal, neither of which can run code; None if it is neither."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return ast.literal_eval(text.strip()) if len(text) <= _MOST_LITERAL_CHARACTERS else None
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
+        return None
+
+
+def names_in(value: Any) -> tuple[str, ...]:
+    """Return the names in a list, or in a mapping from their indexes; () for anything else."""
+    if isinstance(value, dict) and all(re.fullmatch(r"[0-9]{1,6}", str(key)) for key in value):
+        by_index = {int(key): name for key, name in value.items()}
+        count = min(max(by_index, default=-1), MAX_CLASSES) + 1
+        value = [by_index.get(index, UNUSED) for index in range(count)]
+    if not isinstance(value, list | tuple) or len(value) > MAX_CLASSES:
+        return ()
+    if not all(isinstance(name, str | int) for name in value):
+        return ()
+    return tuple(str(name).encode(errors="replace").decode().strip() for name in value)
+
+
+def numbered_apart(names: Sequence[str]) -> tuple[str, ...]:
+    """Make classes of labels that repeat: ImageNet's second `crane` becomes `crane (2)`."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return tuple(distinct)

@@ -1,0 +1,61 @@
+"""The examples of a gallery, through their signal's model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from edgefuse.errors import DataError, ReadingError
+from edgefuse.fusion import reasons
+from edgefuse.runtime.node_rows import NodeRows
+from edgefuse.runtime.nodes import Node
+from edgefuse.runtime.signals import Signal
+
+
+def embed(
+    signal: Signal, examples: np.ndarray, owners: Sequence[str] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return embeddings (kept, dimensions), and which examples those are.
+
+    Examples are embeddings, or inputs of the signal's model; `owners` names each one's class.
+    One in which a crop finds nothing is left out, so long as its class has another.
+    """
+    rows = np.arange(len(examples))
+    if signal.model is None:
+        embeddings = signal.view_rows(examples)[0]
+        return np.zeros((0, 0)) if embeddings is None else embeddings, rows
+    is_numbers = examples.dtype != object and examples[0].size == signal.model.width
+    if is_numbers and signal.reading in signal.node.feeder.needs:  # too few for a picture or sound
+        return examples.reshape(len(examples), -1), rows
+    try:
+        ran = NodeRows({signal.reading: examples}, len(rows), rows).run(signal.node, rows)
+    except ReadingError:
+        if is_numbers:
+            return examples.reshape(len(examples), -1), rows
+        raise
+    for row, cause in ran.reasons.items():
+        if cause != reasons.NOTHING_FOUND:
+            raise DataError(
+                f"signal {signal.name!r}: example {row + 1} gave no embedding: {cause}."
+            )
+        if (output := _with_room_around(signal.node, examples[row])) is not None:
+            ran.outputs[row] = output
+    kept = np.flatnonzero(~np.isnan(ran.outputs).all(axis=1)) if ran.reasons else rows
+    owners = [f" of {name!r}" for name in owners] or [""] * len(rows)
+    for owner in set(owners).difference(owners[row] for row in kept.tolist()):
+        raise DataError(
+            f"signal {signal.name!r}: its crop's detector finds nothing in any example"
+            f"{owner}. Add a clearer picture, or lower `crop.min_score`."
+        )
+    return ran.outputs[kept], kept
+
+
+def _with_room_around(node: Node, example: Any) -> np.ndarray | None:
+    """Try again from further away: detectors miss what fills the picture, as in a portrait."""
+    name = node.readings[0]
+    pixels = node.feeder.decode({name: example}, {})[name].pixels
+    margins = [(side // 2, side // 2) for side in pixels.shape[:2]]
+    step = -(-max(pixels.shape) // 2000)  # keeps the larger picture within the limit
+    return node.run({name: np.pad(pixels, (*margins, (0, 0)), "mean")[::step, ::step]}, {})[0]

@@ -1,0 +1,30 @@
+"""Tells what a reading is, whichever form it comes in."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from edgefuse.media.files import Encoded, content_of, decode_array, read_file
+from edgefuse.media.needs import Needs
+from edgefuse.media.picture import Picture, is_pil_image
+from edgefuse.media.sound import Sound
+
+
+def is_media(reading: Any) -> bool:
+    """Whether a reading is a file, its bytes, a picture or a sound, rather than plain numbers."""
+    return isinstance(reading, str | os.PathLike | Encoded | Picture | Sound) or is_pil_image(
+        reading
+    )
+
+
+def decoded(reading: Any, needs: Needs | None = None) -> Any:
+    """Return a `Picture`, a `Sound`, or the array in a .npy file; plain numbers as they are."""
+    if isinstance(reading, str | os.PathLike):
+        reading = read_file(reading)
+    if isinstance(reading, Encoded):
+        content = content_of(reading := bytes(reading))
+        if content == "picture":
+            return Picture(reading, needs)
+        return Sound.read(reading) if content == "sound" else decode_array(reading)
+    return Picture(reading) if is_pil_image(reading) else reading

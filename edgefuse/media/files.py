@@ -1,0 +1,64 @@
+"""Readings that come as a file or its bytes. Functions in this package raise ValueError."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from edgefuse.limits import MAX_MEDIA_BYTES
+
+Encoded = bytes | bytearray | memoryview
+
+_SOUND_STARTS = (b"fLaC", b"OggS", b"ID3", b"RF64", b"FORM", b"riff", b"caff")
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """Return the bytes of a picture, a sound or a .npy file."""
+    if not os.path.isfile(path):
+        raise ValueError("there is no such file")
+    try:
+        check_size(os.path.getsize(path))
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+
+
+def check_size(n_bytes: int) -> None:
+    if n_bytes > MAX_MEDIA_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_MEDIA_BYTES >> 20} MB")
+
+
+def content_of(data: bytes) -> Literal["array", "sound", "picture"]:
+    """Say what encoded bytes hold, by how they start. Whatever is unknown is tried as a picture."""
+    if data.startswith(b"\x93NUMPY"):
+        return "array"
+    is_mp3 = len(data) > 1 and data[0] == 0xFF and data[1] >= 0xE0
+    is_sound = is_mp3 or data.startswith(_SOUND_STARTS) or data[8:12] == b"WAVE"
+    return "sound" if is_sound else "picture"
+
+
+def decode_array(data: bytes) -> np.ndarray:
+    """Return the array in a .npy file. Its header cannot claim more memory than the file holds."""
+    file, formats = io.BytesIO(data), np.lib.format
+    is_first = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = read_header(file)
+        values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    except Exception as error:  # numpy parses the header with Python's own tokenizer
+        raise ValueError(f"it is not a whole .npy file of numbers ({error})") from None
+    return values.reshape(shape, order="F" if is_fortran else "C")
+
+
+def snapshot(reading: Any) -> Any:
+    """Return a reading as it is now, so that its file or buffer may be written again."""
+    if isinstance(reading, os.PathLike):
+        return read_file(reading)
+    if isinstance(reading, bytearray | memoryview):
+        return bytes(reading)
+    return reading.copy() if hasattr(reading, "copy") else reading

@@ -1,0 +1,128 @@
+"""Fitting a picture to a model's input, and a model's boxes back to the picture."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from edgefuse.errors import import_extra
+from edgefuse.media.needs import Canvas
+from edgefuse.media.picture import open_image
+
+Region = tuple[float, float, float, float]  # x1, y1, x2, y2, from 0 to 1 across the picture
+WHOLE: Region = (0.0, 0.0, 1.0, 1.0)
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LETTERBOX_GREY = 114
+
+
+@functools.cache
+def _opencv() -> Any:
+    # Its bilinear resize is the one that detectors are trained with, and 30 times Pillow's speed.
+    return import_extra("cv2", "media")
+
+
+def fit_to(pixels: np.ndarray, canvas: Canvas, region: Region = WHOLE) -> tuple[np.ndarray, Region]:
+    """Return a region of the pixels as (height, width, channels), and the region that it shows.
+
+    That is larger than the one asked for if it is letterboxed, and smaller if it is cropped.
+    """
+    full_height, full_width = pixels.shape[:2]
+    left, top, right, bottom = 0, 0, full_width, full_height
+    if region is not WHOLE:
+        left, right = _span(region[0], region[2], full_width)
+        top, bottom = _span(region[1], region[3], full_height)
+    height, width = canvas.height or bottom - top, canvas.width or right - left
+    across, down = width / (right - left), height / (bottom - top)
+    inner_height, inner_width = height, width
+    if canvas.resize == "crop":
+        left, right = _centred(left, right, width / max(across, down))
+        top, bottom = _centred(top, bottom, height / max(across, down))
+    elif canvas.resize == "letterbox":
+        inner_width = max(1, round((right - left) * min(across, down)))
+        inner_height = max(1, round((bottom - top) * min(across, down)))
+
+    part = pixels[top:bottom, left:right]
+    if part.shape[2] == 4 and canvas.channels < 4:
+        part = _on_white(part)  # first, or hidden colours would bleed into the edges
+    fitted = _in_channels(_at_depth(_resized(part, inner_height, inner_width), canvas.bits), canvas)
+    bar_left, bar_top = (width - inner_width) // 2, (height - inner_height) // 2
+    if (inner_height, inner_width) != (height, width):
+        grey = _LETTERBOX_GREY if canvas.fill is None else canvas.fill
+        inner = fitted
+        fitted = np.full(
+            (height, width, canvas.channels), grey * (inner.itemsize == 1), inner.dtype
+        )
+        fitted[bar_top : bar_top + inner_height, bar_left : bar_left + inner_width] = inner
+    step_x, step_y = (right - left) / inner_width, (bottom - top) / inner_height
+    x, y = left - bar_left * step_x, top - bar_top * step_y
+    return fitted, (
+        x / full_width,
+        y / full_height,
+        (x + width * step_x) / full_width,
+        (y + height * step_y) / full_height,
+    )
+
+
+def _span(start: float, end: float, length: int) -> tuple[int, int]:
+    first = min(max(round(start * length), 0), length - 1)
+    return first, min(max(round(end * length), first + 1), length)
+
+
+def _centred(start: int, end: int, length: float) -> tuple[int, int]:
+    kept = max(1, round(length))
+    first = start + (end - start - kept) // 2
+    return first, first + kept
+
+
+def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    cv2 = _opencv()
+    if pixels.shape[0] > 2 * height or pixels.shape[1] > 2 * width:
+        # Bilinear sampling alone would skip most pixels, and alias. Averaging 2 by 2 samples costs
+        # a twentieth of a full area filter.
+        pixels = cv2.resize(pixels, (2 * width, 2 * height))
+    return np.atleast_3d(cv2.resize(pixels, (width, height)))
+
+
+def _on_white(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype != np.uint8:
+        raise ValueError(f"it has transparency, which needs 8 bits, not {pixels.dtype}")
+    colour, alpha = pixels[..., :3], pixels[..., 3:].astype(np.uint16)
+    return (255 - ((255 - colour) * alpha + 127) // 255).astype(np.uint8)
+
+
+def _at_depth(pixels: np.ndarray, bits: int | None) -> np.ndarray:
+    if pixels.dtype == np.uint16:
+        deep = pixels.astype(np.float32)
+        return np.rint(deep / 257).astype(np.uint8) if bits == 8 else deep
+    return pixels * np.float32(257) if bits == 16 and pixels.dtype == np.uint8 else pixels
+
+
+def _in_channels(pixels: np.ndarray, canvas: Canvas) -> np.ndarray:
+    if pixels.shape[2] == 3 and canvas.channels == 1:
+        grey = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R BT.601
+        return np.rint(grey).astype(np.uint8) if pixels.dtype == np.uint8 else grey
+    if pixels.shape[2] == 1 and canvas.channels > 1:
+        pixels = pixels.repeat(3, axis=2)
+    if pixels.shape[2] < canvas.channels:
+        pixels = np.dstack([pixels, np.full_like(pixels[..., :1], 255)])
+    if canvas.is_bgr and canvas.channels > 1:
+        pixels = pixels[..., [2, 1, 0, 3][: canvas.channels]]
+    return pixels
+
+
+def fit_as_version_1(data: bytes, canvas: Canvas) -> np.ndarray:
+    """Return a file's pixels as artifacts of version 1 were calibrated on them, by Pillow."""
+    pillow, tools = import_extra("PIL.Image", "media"), import_extra("PIL.ImageOps", "media")
+    image, (height, width) = open_image(data)
+    if "transparency" in image.info and not image.mode.startswith(("I", "F")):
+        image = image.convert("RGBA")
+    image = image.convert("F" if image.mode.startswith(("I", "F")) else _MODES[canvas.channels])
+    resize = tools.fit if canvas.resize == "crop" else pillow.Image.resize
+    size = (canvas.width or width, canvas.height or height)
+    pixels = np.asarray(resize(image, size, pillow.Resampling.BILINEAR))
+    return _in_channels(np.atleast_3d(pixels), canvas)
