@@ -15,7 +15,7 @@ from edgefuse.evaluation.answers import Answers
 from edgefuse.evaluation.intervals import widening
 from edgefuse.evaluation.result import Lift, SignalScores
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fitting.early_exit import time_ms
+from edgefuse.fitting.costs import time_ms
 from edgefuse.fusion.outputs import any_in_row
 from edgefuse.runtime import Runtime
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgefuse.backends.model import Model
 from edgefuse.config.spec import Config
+from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.rows import HeldOut
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.rule import ACT, DecisionPolicy
@@ -21,27 +20,15 @@ _RARE = 3  # a class with under a third of an even share
 _LIMITS = np.append(np.geomspace(1e-5, 0.05, 25), np.linspace(0.06, 0.7, 65))
 
 
-def signal_costs_ms(
-    config: Config, models: Mapping[str, Model], profiled: Mapping[str, float]
-) -> np.ndarray:
-    """Return each signal's cost: as declared, else as profiled, else as timed here, else 0."""
-    costs = np.zeros(len(config.signals))
-    for s, (name, spec) in enumerate(config.signals.items()):
-        if spec.cost.ms is not None:
-            costs[s] = spec.cost.ms
-        elif name in models:
-            costs[s] = profiled[name] if name in profiled else time_ms(models[name])
-    return costs
-
-
 def fit_early_exit(
-    config: Config, held: HeldOut, policy: DecisionPolicy, costs_ms: np.ndarray
+    config: Config, held: HeldOut, policy: DecisionPolicy, timed: RunCosts
 ) -> tuple[ExitPlan, str]:
     """Return the cheapest plan found that changes few enough decisions, and a line about it."""
     specs = list(config.signals.values())
     runnable = [s for s, spec in enumerate(specs) if not spec.traits.is_memory]
-    costs = costs_ms if costs_ms.any() else np.isin(range(len(specs)), runnable).astype(float)
-    first = tuple(s for s in runnable if not costs[s] or specs[s].required)
+    costs = timed if timed.ms.any() else replace(timed, ms=timed.needs[runnable].sum(axis=0))
+    is_free = costs.free_after([s for s in runnable if specs[s].required])
+    first = tuple(s for s in runnable if is_free[s])
     search = _Search(
         held.at_most(max(2000, _MOST_VALUES // len(config.classes))), policy, costs, first, runnable
     )
@@ -57,7 +44,7 @@ def fit_early_exit(
             n_tried += 1
             if (found := search.candidate(moved)).cost < 0.995 * best.cost:
                 best, order, improved = found, moved, True
-    names, unit = list(config.signals), "time" if costs_ms.any() else "work"
+    names, unit = list(config.signals), "time" if timed.ms.any() else "work"
     stages = " > ".join(" + ".join(names[s] for s in stage) for stage in best.plan.stages)
     return best.plan, (
         f"{stages}; {best.cost:.0%} of the {unit} of running everything, with "
@@ -78,7 +65,7 @@ class _Search:
         self,
         held: HeldOut,
         policy: DecisionPolicy,
-        costs: np.ndarray,
+        costs: RunCosts,
         first: tuple[int, ...],
         runnable: list[int],
     ) -> None:
@@ -86,8 +73,11 @@ class _Search:
         self._budget = policy.config.fusion.early_exit or 0.0
         rarity = np.exp(-held.fusers[0].log_prior) / held.fusers[0].n_classes
         self._class_weights = np.where(rarity > 1.5, rarity, 1).astype(np.float32)
-        self._costs = held.rows.outputs.present * costs  # an absent reading costs nothing
-        self._decided = functools.lru_cache(4 * len(costs) + 64)(self._decide)
+        self._costs, self._runnable = costs, runnable
+        self._spent = functools.lru_cache(256)(
+            functools.partial(costs.spent, held.rows.outputs.present)
+        )
+        self._decided = functools.lru_cache(4 * len(runnable) + 64)(self._decide)
         self._labels, self._acts, _ = self._decided(frozenset(runnable))
         # The budget holds for all rows, and again for those of rare classes on their own.
         is_rare = self._class_weights[self._labels] > _RARE
@@ -96,17 +86,22 @@ class _Search:
     def cost_per_answer(self, signal: int) -> float:
         """Its cost for each row that it would decide, with the free signals, as all of them do."""
         labels = self._decided(frozenset((*self._first, signal)))[0]
-        return self._costs[:, signal].sum() / ((labels == self._labels).sum() + 1) ** 2
+        return self._spent(frozenset([signal])).sum() / ((labels == self._labels).sum() + 1) ** 2
 
     def candidate(self, order: Sequence[int]) -> _Candidate:
         """Find the most lenient stopping rule for this order that keeps within the budget."""
-        stages = [stage for stage in (self._first, *((s,) for s in order)) if stage]
+        stages, done = [self._first] if self._first else [], list(self._first)
+        for signal in order:  # each brings along those that view the same models
+            is_free = self._costs.free_after([*done, signal])
+            if stage := tuple(s for s in self._runnable if is_free[s] and s not in done):
+                stages.append(stage)
+                done += stage
         so_far = [
             frozenset(s for stage in stages[: i + 1] for s in stage) for i in range(len(stages))
         ]
         labels, acts, doubts = (np.array(x) for x in zip(*map(self._decided, so_far), strict=True))
         differs = labels != self._labels
-        spent = np.cumsum([self._costs[:, list(stage)].sum(axis=1) for stage in stages], axis=0)
+        spent = np.array([self._spent(signals) for signals in so_far])
         total = max(spent[-1].sum(), 1e-30)
         # The more there is left to save, the more doubt a stop is worth.
         left = 1 - spent.sum(axis=1) / total
@@ -143,15 +138,3 @@ class _Search:
     @functools.cached_property
     def _available(self) -> np.ndarray:
         return self._held.scores(self._held.rows.outputs)[1]
-
-
-def time_ms(model: Model) -> float:
-    """Return the median time of a few runs on synthetic readings."""
-    readings = model.synthetic_readings(0)
-    times_s: list[float] = []
-    deadline_s = time.perf_counter() + 0.5
-    while len(times_s) < 3 or (len(times_s) < 30 and time.perf_counter() < deadline_s):
-        start_s = time.perf_counter()
-        model.run(model.prepare(readings))
-        times_s.append(time.perf_counter() - start_s)
-    return 1000 * float(np.median(times_s))

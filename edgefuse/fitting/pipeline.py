@@ -17,7 +17,8 @@ from edgefuse.config.spec import Config
 from edgefuse.data import read_data
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings
-from edgefuse.fitting.early_exit import fit_early_exit, signal_costs_ms
+from edgefuse.fitting.costs import RunCosts
+from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
 from edgefuse.fitting.fingerprint import fingerprint
 from edgefuse.fitting.fuse import fit_fusion
@@ -108,7 +109,7 @@ def _calibrated(
     rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out)
     plan = None
     if config.fusion.early_exit:
-        costs = signal_costs_ms(config, setup.models, costs_ms)
+        costs = RunCosts.of(config, setup.models, costs_ms)
         plan, fitted.chosen["early exit"] = fit_early_exit(
             config, fitted.held_out, DecisionPolicy(config, rules[""]), costs
         )
