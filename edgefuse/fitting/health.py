@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.config.spec import Config, SignalSpec
-from edgefuse.fusion.agreement import STEP, Panel, by_step, cusum
+from edgefuse.fusion.agreement import STEP, UNCHANGED, Panel, by_step, cusum
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.health import Health, Norms
 from edgefuse.fusion.outputs import Outputs
@@ -30,7 +30,7 @@ def fit_health(
     labels: np.ndarray,
     inputs: Mapping[str, InputRange],
 ) -> Health:
-    """Return what is normal for each signal. Rows are in recorded order; labels may be -1."""
+    """Return what is normal for each signal. Rows are in recorded order; labels may be unknown."""
     n_signals = len(config.signals)
     n_rows = max(1024, _MOST_VALUES // (n_signals * max(n_signals, fuser.n_classes)))
     spread = slice(None, None, -(-outputs.n_rows // n_rows))
@@ -56,11 +56,12 @@ def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRang
     if traits.is_category or traits.is_probability or traits.is_chance or traits.has_gallery:
         return None
     low, high = max(float(x.min()), -UNBOUNDED / 8), min(float(x.max()), UNBOUNDED / 8)
-    span = min(float(np.ptp(x, axis=1).max()), high - low) if traits.is_log_odds else high - low
+    is_log_odds = traits.is_log_odds and not config.multi_label  # where only the gaps count
+    span = min(float(np.ptp(x, axis=1).max()), high - low) if is_log_odds else high - low
     if not min(span, np.ptp(x, axis=0).max()) > 1e-6 * max(abs(low), abs(high), 1e-20):
         return None  # one that never varied says nothing of how far it can
     slack = rounded(span * margin(len(x)))
-    if traits.is_log_odds:
+    if is_log_odds:
         middle, half = rounded((low + high) / 2, span), rounded(span / 2)
         is_widened = x.shape[1] == 2 and not x[:, 0].any()
         return OutputRange(middle - half, middle + half, slack / 2, True, is_widened)
@@ -71,16 +72,18 @@ def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRang
 
 def _movement(evidence: np.ndarray, labels: np.ndarray) -> tuple[float, bool]:
     """Return `Norms.step` and `repeats`, from a signal's evidence (rows, classes)."""
-    order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
-    centred = evidence - evidence.mean(axis=1, keepdims=True)
+    order = np.lexsort((np.random.default_rng(0).random(len(labels)), *np.atleast_2d(labels.T)))
+    centred = evidence - evidence.mean(axis=1, keepdims=True) * (labels.ndim == 1)
     distances = np.square(np.diff(centred[order], axis=0)).sum(axis=1)
     step = rounded(max(float(distances.mean()), 1e-6))
-    return step, bool((distances <= 1e-7 * step).mean() > _OFTEN)
+    return step, bool((distances <= UNCHANGED * step).mean() > _OFTEN)
 
 
 def _blind(
     config: Config, fuser: Fuser, evidence: np.ndarray, labels: np.ndarray
 ) -> tuple[str, ...]:
+    if fuser.multi_label:  # each class is compared by itself, so there it says nothing anyway
+        return ()
     known, prior = np.flatnonzero(labels >= 0), fuser.log_prior
     gains = (log_softmax(evidence + prior) - prior)[known, labels[known]]
     counts, totals = (np.bincount(labels[known], w, len(prior)) for w in (None, gains))
@@ -95,7 +98,7 @@ def _peaks(panel: Panel, fuser: Fuser, outputs: Outputs) -> np.ndarray:
         return np.zeros(len(panel.names))
     evidence, quality = fuser.alone(outputs.take(slice(n_rows)))
     opinions = panel.opinions(evidence.swapaxes(1, 2), quality.T > 0, None)
-    found = panel.compare(opinions, opinions.evidence[:, :, 0])
+    found = panel.compare(opinions, panel.centred(opinions.evidence[:, :, :1])[:, :, 0])
     sums = cusum(np.zeros(len(panel.parts)), panel.weights @ by_step(found.discord))
     return (panel.members * sums.max(axis=1, keepdims=True)).max(axis=0)
 

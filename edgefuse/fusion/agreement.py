@@ -3,6 +3,7 @@
 With `p_s` a signal's probabilities alone, `u = sum over k of p_s[k] p_t[k] / prior[k]` is the
 likelihood ratio of "s and t see the same thing" to "they are unrelated". So `-log u`, here called
 discord, averages under 0 for healthy signals, and over 0 once either stops following the world.
+With several labels each class has its own `u`, over its yes and no, and their discord is summed.
 """
 
 from __future__ import annotations
@@ -13,17 +14,19 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fusion import reasons
+from edgefuse.fusion.doubt import FAR
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.health import FAR_CODE, Health
-from edgefuse.fusion.softmax import softmax
+from edgefuse.fusion.health import Health
+from edgefuse.fusion.softmax import sigmoid, softmax
 
 STEP = 16  # rows are weighed this many at a time
 # The chance that healthy signals are unrelated on a row, which bounds what one row can show. It is
 # higher if only one of them has a new reading, since the other may be about to catch up.
 _SLIP, _SLIP_IF_STALE = np.float32(0.1), np.float32(0.5)
 _ALLOWANCE = np.float32(0.02)  # so that signals which say little drift towards innocence
-_UNCHANGED = 1e-7  # of a usual step: no more than rounding
+UNCHANGED = 1e-7  # of a usual step: no more than rounding
 _FULL_STEP = 0.5  # of a usual step: a row that moves this far is wholly new evidence
+_FULL_TURN = 0.25  # likewise, of the squared change in a class's probability
 
 
 class Opinions(NamedTuple):
@@ -102,7 +105,10 @@ class Panel:
         self._blind = np.array([[k in own for k in config.classes] for own in blind], np.float32)
         self._any_blind = bool(self._blind.any())
         self.log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
-        self._rarity = (1 / softmax(self.log_prior))[:, None]
+        self._mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
+        self.multi_label = fuser.multi_label
+        prior = (sigmoid if self.multi_label else softmax)(self.log_prior)
+        self._prior = prior.clip(1e-12, 1 - 1e-6)[:, None]
         self.parts, self.members, self.pairs = _parts(self.names, readings, self.is_watched)
         self._compared, self.varying = (
             self.pairs.any(axis=2),
@@ -118,12 +124,12 @@ class Panel:
         """Return the part of what signals gave that can be compared: no history, no odd input."""
         present = given & self.is_watched[:, None]
         if odd is not None:
-            present &= odd <= FAR_CODE
+            present &= odd <= FAR
         return Opinions(evidence if present.all() else evidence * present[:, None], present, odd)
 
     def problem(self, signal: int, code: int) -> str:
         """Return what is wrong with a signal whose readings keep getting this code."""
-        return self.far_problems[signal] if code == FAR_CODE else self._input_problems[code][1]
+        return self.far_problems[signal] if code == FAR else self._input_problems[code][1]
 
     def all_of(self, marked: np.ndarray, but_repeaters: bool = True) -> np.ndarray:
         """Return bool (parts,): where each member that can be compared is marked in (signals,).
@@ -143,16 +149,11 @@ class Panel:
     def compare(self, opinions: Opinions, last: np.ndarray) -> Comparison:
         """Weigh a whole number of steps. `last` (signals, classes) is the evidence before them."""
         evidence, present, _ = opinions
-        n_signals, n_classes, n_rows = evidence.shape
-        is_whole = bool(present[self.is_watched].all())
-        beliefs = softmax(evidence.swapaxes(1, 2) + self.log_prior).swapaxes(1, 2)
-        ratios = np.einsum("skr,tkr->str", beliefs * self._rarity, beliefs)
-
-        level = np.full((1, n_classes), 1 / n_classes, np.float32) @ evidence
-        track = np.concatenate((last[:, :, None], evidence - level), axis=2)
-        if not is_whole:
-            latest = np.zeros((n_signals, 1, n_rows + 1), np.intp)
-            np.maximum.accumulate(present * np.arange(1, n_rows + 1), 1, out=latest[:, 0, 1:])
+        is_whole = 0 not in present[self.is_watched].tobytes()
+        track = np.concatenate((last[:, :, None], self.centred(evidence)), axis=2)
+        if not is_whole:  # a signal that comes back is measured from where it left off
+            latest = np.zeros((len(track), 1, track.shape[2]), np.intp)
+            np.maximum.accumulate(present * np.arange(1, track.shape[2]), 1, out=latest[:, 0, 1:])
             track = np.take_along_axis(track, latest, axis=2)
         change = track[:, :, 1:] - track[:, :, :-1]
         distance = np.einsum("skr,skr->sr", change, change) / self._steps
@@ -160,22 +161,57 @@ class Panel:
         moves = np.minimum(distance, 1).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
         novelty = np.minimum(moves / _FULL_STEP, 1, dtype=np.float32)
 
-        changed = distance > _UNCHANGED
+        changed = distance > UNCHANGED
         moved, seen = any_by_step(changed), any_by_step(present)
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where(changed | idle, _SLIP, _SLIP_IF_STALE)
         slip = np.maximum(slips[:, None], slips)
-        ratios += slip * (1 - ratios)
-        discord = -_ALLOWANCE - np.log(ratios)
-        discord *= novelty
-        if self._any_blind:
-            # One signal is no witness against a class that it could not tell in fitting.
-            can_tell = self._blind @ beliefs < 0.5
+        if self.multi_label:
+            log_ratios, counts = self._by_class(evidence, track, slip)
+        else:
+            log_ratios, counts = self._by_label(evidence, slip)
+        discord = (-_ALLOWANCE - log_ratios) * novelty
+        if counts is not None:  # but nothing excuses a signal that is stuck
             stuck = idle & ~self.repeats[:, None]
-            discord *= (can_tell & can_tell.swapaxes(0, 1)) | stuck | stuck[:, None]
+            discord *= np.maximum(counts, stuck | stuck[:, None])
         if not is_whole:
             discord *= present & present[:, None]
         return Comparison(discord, novelty, moved, seen, track[:, :, 1:])
+
+    def centred(self, evidence: np.ndarray) -> np.ndarray:
+        """Return evidence (signals, classes, rows) without the shift that a softmax ignores."""
+        return evidence if self.multi_label else evidence - self._mean @ evidence
+
+    def named(self, evidence: np.ndarray) -> np.ndarray:
+        """Return the likeliest class for evidence (..., classes); `n_classes` for none at all."""
+        scores = evidence + self.log_prior
+        is_none = self.multi_label & (scores.max(axis=-1) < 0)
+        return np.where(is_none, self.n_classes, scores.argmax(axis=-1))
+
+    def _by_label(
+        self, evidence: np.ndarray, slip: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return `log u` (signals, signals, rows), and where it counts unless that is always."""
+        beliefs = softmax(evidence.swapaxes(1, 2) + self.log_prior).swapaxes(1, 2)
+        ratios = np.einsum("skr,tkr->str", beliefs / self._prior, beliefs)
+        ratios += slip * (1 - ratios)
+        if not self._any_blind:
+            return np.log(ratios), None
+        # One signal is no witness against a class that it could not tell in fitting.
+        can_tell = self._blind @ beliefs < 0.5
+        return np.log(ratios), can_tell & can_tell.swapaxes(0, 1)
+
+    def _by_class(
+        self, evidence: np.ndarray, track: np.ndarray, slip: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Like `_by_label`, for several labels."""
+        prior, log_prior = self._prior, self.log_prior[:, None]
+        surprise = (sigmoid(evidence + log_prior) - prior) / np.sqrt(prior * (1 - prior))
+        excess = surprise[:, None] * surprise * (1 - slip[:, :, None])  # `u - 1`
+        # A person who stands in silence is seen and not heard for as long as they stay. So a row
+        # counts only as far as some belief has turned over.
+        turnover = np.square(np.diff(sigmoid(track + log_prior))).max(axis=(0, 1))
+        return np.log1p(excess).sum(axis=2), np.minimum(turnover / _FULL_TURN, 1)
 
 
 def by_step(discord: np.ndarray) -> np.ndarray:

@@ -1,32 +1,15 @@
-"""What fitting keeps about healthy sensors, and what it costs a signal to be doubted."""
+"""What fitting keeps about healthy sensors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fusion import reasons
+from edgefuse.fusion.doubt import DROPPED
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.ranges import INPUT_PROBLEMS, InputRange, OutputRange
-from edgefuse.fusion.rule import Rule
 from edgefuse.fusion.shapes import need
-from edgefuse.fusion.softmax import log_softmax
-
-# Degrees of doubt. Where two apply, the higher does.
-TRUSTED = 0
-FAR = 1  # this output counts as if it were at the edge of its range
-SUSPECT = 2  # it is discounted
-DROPPED = 3  # it is missing, but may still object on behalf of a protected class
-OBJECTING = 4  # it is missing, but may still object on behalf of any class
-WEIGHTS = np.array([1, 1, 0.25, 0, 0], np.float32)  # of a signal's quality, by degree
-IF_TRUSTED = np.array([1, 0, 0, 0, 0], np.float32)
-# Why a reading is odd: 0 if it is not, this for a far output, and higher for a model's input.
-FAR_CODE = 1
-_RARE = 0.5  # of the commonest class's prior
 
 
 @dataclass(eq=False)
@@ -58,9 +41,13 @@ class Health:
 
     @property
     def input_problems(self) -> dict[int, tuple[str, str]]:
-        """{code: the reading, and the reason that its signals are missing}."""
+        """{code: the reading, and the reason that its signals are missing}.
+
+        A reading that fails its own check gets a code: `doubt.FAR` for a far output, or for a
+        model's input one of these, which start from that degree of doubt, `DROPPED`.
+        """
         found = [(r, reasons.suspect(r, what)) for r in self.inputs for what in INPUT_PROBLEMS]
-        return dict(enumerate(found, FAR_CODE + 1))
+        return dict(enumerate(found, DROPPED))
 
     def codes_in(self, reason: str, config: Config) -> dict[int, int]:
         """Return {signal index: code}, for each that takes a reading which `reason` names."""
@@ -83,33 +70,3 @@ class Health:
             is_taken = limits.signal in maps and reading in config.readings_of(limits.signal)
             need(is_taken, "an input's range")
             limits.check()
-
-
-class Protection:
-    """The classes that must not slip through because a signal was set aside.
-
-    Those are the costly ones, those under `max_miss`, the `unknown` one, and any that is rare.
-    """
-
-    def __init__(self, config: Config, rule: Rule, log_priors: Sequence[np.ndarray]) -> None:
-        costs, declared = rule.spec.costs, {config.unknown, *rule.spec.max_miss}
-        for name, by_action in costs.mistakes.items() if costs else ():
-            if costs and max(by_action.values(), default=0) >= costs.other:
-                declared.add(name)
-        self._declared = np.array([name in declared for name in config.classes])
-        self._rare = np.any([own <= own.max() + np.log(_RARE) for own in log_priors], axis=0)
-        self._log_prior = np.min(log_priors, axis=0)
-
-    def objects(self, labels: Any, scores: np.ndarray, face_scores: np.ndarray) -> np.ndarray:
-        """Return bool (rows,): where the dropped signals speak for such a class against the label.
-
-        `scores` (rows, classes) are the log-odds without them, and `face_scores` with them.
-        """
-        own = np.arange(len(labels)), labels
-        gain = face_scores - scores
-        raised = gain > gain[own][:, None]
-        face = log_softmax(face_scores)
-        face[own] = -np.inf
-        # A rare class must also matter: noise raises one or another of them on every row.
-        matters = (face >= self._log_prior) | (face == face.max(axis=1, keepdims=True))
-        return (raised & (self._declared | (self._rare & matters))).any(axis=1)

@@ -17,8 +17,8 @@ NEVER = 2.0  # a threshold that no confidence reaches
 SLACK = 5e-7
 
 # From the mildest to the gravest.
-ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, GUARDED, SPOT_CHECK = range(7)
-FLOOR, NO_EVIDENCE, TOO_LITTLE, DOUBTED = range(SPOT_CHECK + 1, SPOT_CHECK + 5)
+ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, GUARDED, DOUBTED, SPOT_CHECK = range(8)
+FLOOR, NO_EVIDENCE, TOO_LITTLE = range(SPOT_CHECK + 1, SPOT_CHECK + 4)
 _VERDICTS: list[tuple[Action, str | None]] = [
     ("act", None),
     ("ask", "not confident enough to act"),
@@ -26,11 +26,11 @@ _VERDICTS: list[tuple[Action, str | None]] = [
     ("ask", "the artifact is not calibrated"),
     ("ask", "the rule is not certified for this set of signals"),
     ("ask", "a class that must not be missed is too likely"),
+    ("ask", "a sensor is suspect, and the others do not settle it"),
     ("ask", "spot check"),
     ("block", "confidence is under block_below"),
     ("abstain", "no signal is present, other than context"),
     ("abstain", "less evidence than min_signals or min_quality"),
-    ("ask", "a sensor is suspect, and the others do not settle it"),
 ]
 
 

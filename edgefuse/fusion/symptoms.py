@@ -90,7 +90,7 @@ class Case:
         self._panel, n_signals = panel, len(panel.names)
         self._pairs = np.zeros((n_signals, n_signals))
         # By part, and by the class that its witnesses named: the evidence against it, and the rows.
-        self._against, self._rows = np.zeros((2, len(panel.parts), panel.n_classes))
+        self._against, self._rows = np.zeros((2, len(panel.parts), panel.n_classes + 1))
 
     def add(self, found: Comparison, rows: slice, pairs: np.ndarray, weights: np.ndarray) -> None:
         """Count one step, given its discord (signals²,) and the parts' weights on that."""
@@ -100,14 +100,15 @@ class Case:
         self._pairs += pairs.reshape(self._pairs.shape)
         witnesses = weights.reshape(-1, *self._pairs.shape).any(axis=1).astype(np.float32)
         said = np.einsum("ps,skr->prk", witnesses, found.evidence[:, :, rows])
-        cells = np.arange(len(said))[:, None], (said + self._panel.log_prior).argmax(axis=2)
+        cells = np.arange(len(said))[:, None], self._panel.named(said)
         np.add.at(self._against, cells, weights @ found.discord[:, :, rows].reshape(-1, STEP))
         np.add.at(self._rows, cells, np.broadcast_to(novelty, cells[1].shape))
 
     def is_broad(self, part: int) -> bool:
         """Whether it is at odds with its witnesses whichever class they name, not over a few."""
         n_spared = min(max(self._panel.n_classes // 3, 1), 3)
-        return bool(np.sort(self._against[part])[:-n_spared].sum() > _BROAD)
+        against = self._against[part, : self._panel.n_classes + self._panel.multi_label]
+        return bool(np.sort(against)[:-n_spared].sum() > _BROAD)
 
     def has_varied(self, part: int) -> bool:
         """Whether its witnesses have named more than one class, and not just by a slip."""

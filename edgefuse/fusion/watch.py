@@ -9,7 +9,7 @@ import numpy as np
 
 from edgefuse.fusion import reasons
 from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel, any_by_step, by_step, cusum
-from edgefuse.fusion.health import DROPPED, OBJECTING, SUSPECT
+from edgefuse.fusion.doubt import DROPPED, OBJECTING, SUSPECT
 from edgefuse.fusion.symptoms import Case, Pace, Streaks
 
 # Levels of a part's sum of discord, in nats.

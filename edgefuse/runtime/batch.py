@@ -12,14 +12,15 @@ import numpy as np
 
 from edgefuse.errors import DataError, choices
 from edgefuse.fusion import reasons
+from edgefuse.fusion.doubt import overruled
 from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy, with_last_word
 from edgefuse.fusion.outputs import Outputs
-from edgefuse.fusion.rule import ACT, DOUBTED
+from edgefuse.fusion.rule import ACT
 from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.block import Block, Circumstances, Collector
 from edgefuse.runtime.boxes import Box
 from edgefuse.runtime.decision import record, worked_out
-from edgefuse.runtime.lookout import Lookouts
+from edgefuse.runtime.lookout import Lookouts, joined_alarms
 from edgefuse.runtime.pipeline import Pipeline
 from edgefuse.runtime.scope import Scopes
 
@@ -67,7 +68,8 @@ class Batch:
         block.doubt()
         self._found = collector.boxes() if collector else {}
         self._doubted, self._weighed, self._watches = block.doubted, block.weighed, bool(watch)
-        self.health = lookouts.alarms() if lookouts else {}
+        self._alarms = lookouts.alarms() if lookouts else {}
+        self.health = joined_alarms(self._alarms)
         self.outputs, self.skipped, scope = block.outputs, block.skipped, self._parts[0][1]
         self._scores = None
         if len(self._parts) > 1 or scope.policy.needs_scores:
@@ -182,6 +184,10 @@ class Batch:
                     boxes[row][self.signals[s]] = selection.boxes(found)
         return boxes
 
+    def health_at(self, site: str = "") -> dict[str, str]:
+        """Like `health`, for one site."""
+        return dict(self._alarms.get(site, {}))
+
     def without(self, signals: Iterable[str]) -> Batch:
         """Decide again as if these signals had been missing. No model runs; nothing is logged."""
         hidden = {signals} if isinstance(signals, str) else set(signals)
@@ -246,15 +252,22 @@ class Batch:
         """With `multi_label`, `label_matrix` and `acted`."""
         assert self._scores is not None
         is_true, acted = np.empty((2, *self._scores.shape), bool)
-        trust = self.outputs.trust(self.used)
+        trust = self._weighed.trust(self.used)
         for rows, scope in self._parts:
             policy = cast(LabelPolicy, scope.policy)
             available = None if self.skipped is None else self.used[rows] | self.skipped[rows]
             limits = LabelLimits(policy, trust[rows], available)
             is_true[rows], _, codes = limits.by_class(self._scores[rows])
+            if self._doubted is not None:
+                codes = overruled(codes, self._withheld[rows])
             named = np.array([self.verdict_names.index(v) for v in policy.verdicts], np.int16)
             acted[rows] = with_last_word(named[codes], self.verdicts[rows]) == ACT
         return is_true, acted
+
+    @cached_property
+    def _withheld(self) -> np.ndarray:
+        assert self._doubted is not None
+        return self._doubted.withheld(self.outputs, self._parts)
 
     @cached_property
     def _checks(self) -> dict[str, np.ndarray]:
@@ -275,10 +288,7 @@ class Batch:
                 None if self.skipped is None else self.used[rows] | self.skipped[rows],
             )
             if self._doubted is not None:
-                acted = np.flatnonzero(codes == ACT)
-                own = np.arange(len(self))[rows][acted]
-                refused = self._doubted.refused(scope, self.outputs, self.skipped, own, labels[own])
-                codes[acted[refused]] = DOUBTED
+                codes = overruled(codes, self._withheld[rows].max(axis=1))
             if policy.has_last_word:
                 draw = partial(np.random.default_rng().random, len(codes))
                 checks = {name: passed[rows] for name, passed in self._checks.items()}

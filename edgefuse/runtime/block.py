@@ -20,10 +20,8 @@ from edgefuse.runtime.doubted_rows import DoubtedRows, Replay, Spell, pulled_in
 from edgefuse.runtime.lookout import Lookouts
 from edgefuse.runtime.node_rows import NodeRows, Progress
 from edgefuse.runtime.nodes import Columns
-from edgefuse.runtime.scope import Scope, Scopes
+from edgefuse.runtime.scope import Part, Scope, Scopes
 from edgefuse.runtime.signals import Signal
-
-Part = tuple[np.ndarray | slice, Scope]  # some rows, and what decides on them
 
 
 @dataclass(eq=False)
@@ -278,10 +276,9 @@ class Block(StagedTable):
 
     def _with_all(self, rows: np.ndarray | None) -> Outputs:
         """Return the outputs, once every signal has run on these further rows, or on all."""
-        for s in self._offered if self._fetch and (rows is None or len(rows)) else ():
-            wanted = (
-                np.ones(self.outputs.n_rows, bool) if rows is None else self.fetched[:, s].copy()
-            )
-            wanted[rows] = True
-            self._fetch(s, np.flatnonzero(wanted))  # type: ignore[misc]
+        if self._fetch is not None:
+            is_extra = np.zeros(self.outputs.n_rows, bool)
+            is_extra[slice(None) if rows is None else rows] = True
+            for s in self._offered if is_extra.any() else ():
+                self._fetch(s, self.fetched[:, s] | is_extra)
         return self.outputs

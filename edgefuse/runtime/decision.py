@@ -8,19 +8,23 @@ from typing import Any, cast
 
 import numpy as np
 
+from edgefuse.fusion.doubt import overruled
 from edgefuse.fusion.label_rule import LabelRowRule, with_last_word
 from edgefuse.fusion.rule import Action
 from edgefuse.runtime.boxes import Box, Found, Selection
 from edgefuse.runtime.scope import Compiled
 
 # By signal index: why it is missing, and its output if the program has that in another form, as for
-# a category or a doubted signal. Then `quality`, `sequence`, and what the detectors found.
+# a category or a doubted signal. Then `quality`, `sequence`, what the detectors found,
+# `health`, and any actions that it withholds.
 Given = tuple[
     Mapping[int, str],
     Mapping[int, Any],
     Any,
     tuple[float | None, str | None],
     Mapping[int, tuple[Selection, Found]],
+    Mapping[str, str],
+    np.ndarray | None,
 ]
 
 
@@ -82,6 +86,11 @@ class Decision:
     def missing(self) -> dict[str, str]:
         """{signal: why it gave no evidence}."""
         return {self._compiled.scope.names[s]: why for s, why in sorted(self._given[0].items())}
+
+    @cached_property
+    def health(self) -> dict[str, str]:
+        """{signal: what is wrong with its sensor}, the alarms that stood at its site."""
+        return dict(self._given[5])
 
     @cached_property
     def contributions(self) -> dict[str, Any]:
@@ -161,6 +170,8 @@ class Decision:
         """Whether each class is true, and its verdict code."""
         rule = cast(LabelRowRule, self._compiled.rule)
         is_true, _, verdicts = rule.by_class(self._scores[None])
+        if (withheld := self._given[6]) is not None:
+            verdicts = overruled(verdicts, withheld)
         return is_true[0], with_last_word(verdicts, np.array([self._verdict]))[0]
 
 

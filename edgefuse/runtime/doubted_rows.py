@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgefuse.fusion import health, rule
+from edgefuse.fusion import doubt
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.ranges import OutputRange
 from edgefuse.fusion.screen import LARGEST, any_fault
 from edgefuse.fusion.watch import CALM, Verdict
 from edgefuse.runtime.lookout import AUDIT_PERIOD, Lookout, Lookouts
-from edgefuse.runtime.scope import Scope
+from edgefuse.runtime.scope import Part, Scope
 
 Spell = tuple[np.ndarray, Verdict]  # row indexes, and the verdict that was in force on them
 _FIRST_ROWS = 256  # that are compared at once after a change of verdict; then twice as many
@@ -34,7 +34,7 @@ def pulled_in(outputs: Outputs, ranges: Mapping[int, OutputRange]) -> Outputs:
             x[rows] = pulled
             if odd is None or odd is outputs.odd:
                 odd = np.zeros((len(x), len(values)), np.int16) if odd is None else odd.copy()
-            odd[far, s] = np.maximum(odd[far, s], health.FAR_CODE)
+            odd[far, s] = np.maximum(odd[far, s], doubt.FAR)
     return outputs if odd is outputs.odd else replace(outputs, values=values, odd=odd)
 
 
@@ -101,67 +101,50 @@ class DoubtedRows:
 
     Attributes
     ----------
-    degrees : int8 (rows, signals), of doubt; 0 where a signal is missing anyway
+    degrees : int (rows, signals), of doubt; 0 where a signal is missing anyway
     """
 
     def __init__(self, pulled: Outputs, spells: list[Spell], maps: Sequence[SignalMap]) -> None:
         self._pulled, self._spells = pulled, spells
-        self.degrees = np.zeros((pulled.n_rows, len(maps)), np.int8, order="F")
+        self.degrees = np.zeros((pulled.n_rows, len(maps)), np.int16, order="F")
         for rows, verdict in spells:
             self.degrees[rows[:, None], list(verdict.doubts)] = list(verdict.doubts.values())
         if pulled.odd is not None:
-            own = np.where(pulled.odd > health.FAR_CODE, health.DROPPED, pulled.odd * health.FAR)
-            np.maximum(self.degrees, own.astype(np.int8), out=self.degrees)
+            np.maximum(self.degrees, np.minimum(pulled.odd, doubt.DROPPED), out=self.degrees)
         for s in np.flatnonzero(self.degrees.any(axis=0)).tolist():
             rows, x = np.flatnonzero(self.degrees[:, s]), pulled.values[s]
             unusable = x is None or any_fault(maps[s].screen.output_faults(maps[s].inputs(x[rows])))
             hidden = pulled.quality is not None and pulled.quality[rows, s] == 0
             self.degrees[rows, s] *= ~np.logical_or(unusable, hidden)
 
-    def weighed(self, face: Outputs, weights: np.ndarray = health.WEIGHTS) -> Outputs:
-        """Return the outputs that count. `face` has them as they came, and any history."""
-        pairs = zip(self._pulled.values, face.values, self.degrees.max(axis=0), strict=True)
+    def weighed(self, given: Outputs, weights: np.ndarray = doubt.WEIGHTS) -> Outputs:
+        """Return the outputs that count. `given` has them as they came, and any history."""
+        pairs = zip(self._pulled.values, given.values, self.degrees.max(axis=0), strict=True)
         values = [pulled if is_doubted else own for pulled, own, is_doubted in pairs]
-        quality = weights[self.degrees] * (1 if face.quality is None else face.quality)
-        return Outputs(values, face.n_rows, quality)
+        quality = weights[self.degrees] * (1 if given.quality is None else given.quality)
+        return Outputs(values, given.n_rows, quality)
 
     def explain(self, signal: int, why: np.ndarray, input_problems: Mapping[int, str]) -> None:
         """Put in `why`, object (rows,), what is wrong wherever the signal is dropped."""
-        is_dropped = self.degrees[:, signal] >= health.DROPPED
+        is_dropped = self.degrees[:, signal] >= doubt.DROPPED
         for rows, verdict in self._spells:
             if signal in verdict.problems:
                 why[rows[is_dropped[rows]]] = verdict.problems[signal]
         for code, problem in input_problems.items() if self._pulled.odd is not None else ():
             why[is_dropped & (self._pulled.odd[:, signal] == code)] = problem  # type: ignore[index]
 
-    def refused(
-        self,
-        scope: Scope,
-        face: Outputs,
-        skipped: np.ndarray | None,
-        rows: np.ndarray,
-        labels: np.ndarray,
-    ) -> np.ndarray:
-        """Of the row indexes `rows`, on which the rule would act on `labels`, return bool (rows,)
-        for those on which it may not.
-        """
-        refused = any_in_row(self.degrees[rows])
-        rows, labels, policy = rows[refused], labels[refused], scope.policy
+    def withheld(self, given: Outputs, parts: Sequence[Part]) -> np.ndarray:
+        """Return what `Veto.withheld` does, for every row."""
+        fuser, is_doubted = parts[0][1].fuser, any_in_row(self.degrees)
+        withheld = np.zeros((given.n_rows, fuser.n_classes if fuser.multi_label else 1), bool)
+        ways = self.weighed(given), self.weighed(given, doubt.IF_TRUSTED), given
+        for part, scope in parts:
+            if len(rows := np.arange(given.n_rows)[part][is_doubted[part]]):
+                fusions = (_fusion(scope, way.take(rows)) for way in ways)
+                withheld[rows] = scope.veto.withheld(self.degrees[rows], *fusions)
+        return withheld
 
-        def acts(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-            scores, used = scope.fuser.scores(outputs := outputs.take(rows))
-            available = None if skipped is None else used | skipped[rows]
-            probabilities = scope.fuser.probabilities(scores)
-            found, _, codes = policy.judge(probabilities, scores, outputs.trust(used), available)
-            return (found == labels) & (codes == rule.ACT), scores
 
-        if len(rows):
-            degrees = self.degrees[rows]
-            is_used = any_in_row((degrees == health.FAR) | (degrees == health.SUSPECT))
-            (as_given, face_scores), (by_rest, scores) = map(
-                acts, (face, self.weighed(face, health.IF_TRUSTED))
-            )
-            objects = is_used | any_in_row(degrees == health.OBJECTING)
-            objects |= scope.protection.objects(labels, scores, face_scores)
-            refused[refused] = (is_used & ~by_rest) | (objects & ~as_given)
-        return refused
+def _fusion(scope: Scope, outputs: Outputs) -> doubt.Fusion:
+    scores, used = scope.fuser.scores(outputs)
+    return doubt.Fusion(scores, outputs.trust(used))

@@ -14,11 +14,21 @@ from edgefuse.fusion.program import Program, Run
 from edgefuse.fusion.watch import CALM, Watch
 
 # Early exit would let a frozen first stage hide the others, so they are run for the watch alone on
-# one row in this many. It is prime, so as not to fall in step with a periodic stream.
-AUDIT_PERIOD = 17
+# one row in this many: too few to set the 95th percentile of latency. It is prime, so as not to
+# fall in step with a periodic stream.
+AUDIT_PERIOD = 23
 _MOST_SITES = 1024  # beyond this, the first to have been seen starts afresh
 
 Noted = tuple[Program, np.ndarray]  # one row's signals, and their inputs, joined
+
+
+def joined_alarms(by_site: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """Return {signal: what is wrong}, naming each site."""
+    found: dict[str, list[str]] = {}
+    for site, alarms in by_site.items():
+        for name, problem in alarms.items():
+            found.setdefault(name, []).append(f"{problem} (at {site})" if site else problem)
+    return {name: ". ".join(problems) for name, problems in found.items()}
 
 
 class Lookouts:
@@ -41,14 +51,10 @@ class Lookouts:
             found = self.by_site.setdefault(site, Lookout(self))
         return found
 
-    def alarms(self) -> dict[str, str]:
-        """Return {signal: what is wrong}, over all sites."""
-        found: dict[str, str] = {}
-        for site, lookout in list(self.by_site.items()):
-            for name, problem in lookout.verdict.alarms.items():
-                earlier = found[name] + ". " if name in found else ""
-                found[name] = earlier + problem + (f" (at {site})" if site else "")
-        return found
+    def alarms(self) -> dict[str, dict[str, str]]:
+        """Return {site: {signal: what is wrong}}, for the sites that have any."""
+        verdicts = {site: lookout.verdict for site, lookout in self.by_site.copy().items()}
+        return {site: verdict.alarms for site, verdict in verdicts.items() if verdict.alarms}
 
     @cached_property
     def panel(self) -> Panel:

@@ -12,8 +12,9 @@ from numpy import concatenate, ndarray
 
 from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
+from edgefuse.fusion.doubt import overruled
 from edgefuse.fusion.history import History
-from edgefuse.fusion.rule import ACT, DOUBTED
+from edgefuse.fusion.rule import ACT
 from edgefuse.fusion.watch import CALM
 from edgefuse.runtime.boxes import Found, Selection
 from edgefuse.runtime.decision import Decision
@@ -149,17 +150,19 @@ class Row:
         label, confidence, code = compiled.rule.judge(scores)
         if confidence != confidence:
             raise ReadingError("the readings are too large to weigh; declare each one's `range`.")
-        policy, missing, keys = self._scope.policy, self.missing, self._keys
+        policy, missing, keys, withheld = self._scope.policy, self.missing, self._keys, None
         if (doubted := self._doubted) is not None:
-            missing, keys = missing | doubted.problems, {**doubted.given, **keys}
-            if code == ACT and not doubted.allows(label):
-                code = DOUBTED
+            missing, keys = missing | doubted.problems, {**doubted.outputs, **keys}
+            if doubted.degrees and (code == ACT or self._scope.fuser.multi_label):
+                withheld = doubted.withheld()
+                code = int(overruled(np.uint8(code), withheld).max())
         if policy.has_last_word:
             checks = {n: as_check(n, self.readings.get(n)) for n in policy.rule.spec.checks}
             code = policy.final(code, checks, _random)
         if self.lookout is not None:
             self._show(self.lookout, compiled, joined)
-        given = missing, keys, self.quality, self._sequence, self._found
+        alarms = self._verdict.alarms
+        given = missing, keys, self.quality, self._sequence, self._found, alarms, withheld
         return Decision(label, confidence, code, compiled, joined, scores, given)
 
     def _fuse(self) -> tuple[Compiled, np.ndarray, np.ndarray]:

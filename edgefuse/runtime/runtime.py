@@ -19,7 +19,7 @@ from edgefuse.runtime.decision import Decision
 from edgefuse.runtime.graph import media_needs, models_of, nodes_of, open_signals
 from edgefuse.runtime.inspection import inspector_for
 from edgefuse.runtime.latest import Latest
-from edgefuse.runtime.lookout import Lookouts
+from edgefuse.runtime.lookout import Lookouts, joined_alarms
 from edgefuse.runtime.models import Overrides, open_signal_model
 from edgefuse.runtime.pipeline import Pipeline
 from edgefuse.runtime.readings import refuse_unread, unknown_reading
@@ -120,7 +120,7 @@ class Runtime:
     @property
     def health(self) -> dict[str, str]:
         """{signal: what is wrong with its sensor}, at any site; empty while all is well."""
-        return self._lookouts.alarms() if self._lookouts else {}
+        return joined_alarms(self._lookouts.alarms()) if self._lookouts else {}
 
     def health_at(self, site: str = "") -> dict[str, str]:
         """Like `health`, for one site; by default, the runtime's own."""

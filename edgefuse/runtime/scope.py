@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from edgefuse.artifact import Artifact
-from edgefuse.fusion.health import Health, Protection
+from edgefuse.fusion.doubt import Veto
+from edgefuse.fusion.health import Health
 from edgefuse.fusion.label_rule import LabelPolicy, LabelRowRule, policy_for
 from edgefuse.fusion.ranges import UNBOUNDED
 from edgefuse.fusion.row_rule import RowRule
 
+Part = tuple[np.ndarray | slice, "Scope"]  # some rows, and what decides on them
 _CACHE_BYTES = 8 << 20
 _BYTES_PER_ENTRY = 16 << 10  # the Python objects around its arrays
 
@@ -67,10 +69,8 @@ class Scope:
         self.input_problems = {code: why for code, (_, why) in self.health.input_problems.items()}
 
     @cached_property
-    def protection(self) -> Protection:
-        # A class that is rare in general, or at this site.
-        priors = self.general.log_prior, self.fuser.log_prior
-        return Protection(self.config, self.policy.rule, priors)
+    def veto(self) -> Veto:
+        return Veto(self.policy, self.fuser, self.general)
 
     def compile(self, used: int, skipped: int, quality: np.ndarray | None) -> Compiled:
         """Return the program and rule for sets of signals given as bits, and their qualities."""
@@ -87,8 +87,8 @@ class Compiled:
 
     Attributes
     ----------
-    used, skipped, passed : as they were given to `Scope.compile`
-    quality : float32, of the program's signals
+    used : the program's signals, as bits
+    trust, quality : float32, of all signals with 0 for the unused, and of the program's alone
     pick : takes every signal's output to those that are joined
     """
 
@@ -97,8 +97,8 @@ class Compiled:
             np.array([bits >> s & 1 for s in range(len(scope.names))], bool)
             for bits in (used, skipped)
         )
-        self.used, self.skipped, self.passed = used, skipped, quality
-        trust = is_used * (np.float32(1) if quality is None else quality)
+        self.used = used
+        self.trust = trust = is_used * (np.float32(1) if quality is None else quality)
         self.program = program = scope.fuser.program(
             tuple(np.flatnonzero(is_used).tolist()), one_row=True
         )
