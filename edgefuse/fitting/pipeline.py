@@ -129,9 +129,7 @@ def _calibrated(
     parts = (setup.records, setup.references, setup.galleries)
     baseline = _baseline(config, whole)
     inputs = setup.survey.ranges(config, plan)
-    health = None
-    if not config.multi_label:
-        health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
+    health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
     return Artifact(
         config, fitted.fuser, rules, report, *parts, plan, baseline=baseline, health=health
     )

@@ -166,10 +166,11 @@ class Panel:
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where(changed | idle, _SLIP, _SLIP_IF_STALE)
         slip = np.maximum(slips[:, None], slips)
-        if self.multi_label:
-            log_ratios, counts = self._by_class(evidence, track, slip)
-        else:
-            log_ratios, counts = self._by_label(evidence, slip)
+        log_ratios, counts = (
+            self._by_class(evidence, track, slip)
+            if self.multi_label
+            else self._by_label(evidence, slip)
+        )
         discord = (-_ALLOWANCE - log_ratios) * novelty
         if counts is not None:  # but nothing excuses a signal that is stuck
             stuck = idle & ~self.repeats[:, None]

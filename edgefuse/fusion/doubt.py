@@ -50,6 +50,7 @@ class Veto:
         priors = np.array([fuser.log_prior, general.log_prior])
         odds = priors if fuser.multi_label else priors - priors.max(axis=1, keepdims=True)
         self._is_rare, self._lowest_prior = (odds <= _RARE).any(axis=0), priors.min(axis=0)
+        self._is_protected = self._declared | self._is_rare
 
     def withheld(
         self, degrees: np.ndarray, weighed: Fusion, trusted: Fusion, given: Fusion
@@ -87,8 +88,8 @@ class Veto:
     def _protects(self, is_true: np.ndarray, weighed: Fusion, given: Fusion) -> np.ndarray:
         """Mark where the dropped signals speak for a protected class that the others deny."""
         gain = given.scores - weighed.scores
-        if self._fuser.multi_label:
-            return ~is_true & (gain > 0) & (self._declared | self._is_rare)
+        if self._fuser.multi_label:  # a declared class's false alarm may be costly too
+            return np.where(is_true, (gain < 0) & self._declared, (gain > 0) & self._is_protected)
         is_raised = gain > (gain * is_true).sum(axis=1, keepdims=True)
         others = np.where(is_true, np.float32(-np.inf), log_softmax(given.scores))
         # A rare class must also matter: noise raises one or another of them on every row.

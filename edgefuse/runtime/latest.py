@@ -65,6 +65,8 @@ class Latest:
         self._sources: dict[Node, list[_Entry | None]] = {}
         self._states: dict[int, tuple[list[_Entry | None], bool]] = {}  # by signal
         self._results: dict[Node, Result] = {}
+        self._n_rows = 0  # that had any news
+        self._renewed: dict[int, int] = {}  # by signal, on which of those
         self._recalled: dict[int, np.ndarray | None] | None = None
 
     def update(
@@ -126,15 +128,17 @@ class Latest:
                 if any(e and e.has_expired(now_s, signal.spec.max_age_s) for e in sources):
                     row.missing[signal.index] = reasons.EXPIRED
                 state = sources, signal.index in row.missing
-                is_new |= state != self._states.get(signal.index)
-                self._states[signal.index] = state
+                if state != self._states.get(s := signal.index):
+                    self._states[s], self._renewed[s], is_new = state, self._n_rows, True
+                # Sensors report in turn, so a reading is news for one round.
+                row.held |= (self._n_rows - self._renewed[s] >= len(self._readings)) << s
                 for node in signal.nodes:
                     if sources != self._sources.get(node):
                         self._sources[node] = sources
                         self._results.pop(node, None)
             row.results = dict(self._results)
             if is_new:
-                self._recalled = None
+                self._recalled, self._n_rows = None, self._n_rows + 1
             else:  # history and the watch have had these readings already
                 row.recalled, row.lookout = self._recalled, None
             yield row

@@ -19,7 +19,7 @@ from edgefuse.fusion.watch import CALM, Watch
 AUDIT_PERIOD = 23
 _MOST_SITES = 1024  # beyond this, the first to have been seen starts afresh
 
-Noted = tuple[Program, np.ndarray]  # one row's signals, and their inputs, joined
+Noted = tuple[Program, np.ndarray, int]  # one row's signals, their joined inputs, and `Row.held`
 
 
 def joined_alarms(by_site: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
@@ -68,7 +68,7 @@ class Lookouts:
         program, alone, order = self._whole
         table = np.zeros((program.columns[-1].stop, len(rows)), np.float32)
         present = np.zeros((len(order), len(rows)), bool)
-        programs, inputs = zip(*rows, strict=True)
+        programs, inputs, held = zip(*rows, strict=True)
         for own in (kinds := set(programs)):
             columns, signals = self._places(own.signals)
             if len(kinds) == 1:
@@ -77,10 +77,17 @@ class Lookouts:
                 where = [i for i, other in enumerate(programs) if other is own]
                 table[columns[:, None], where] = np.array([inputs[i] for i in where]).T
                 present[signals[:, None], where] = True
+        if any(held):
+            present &= (
+                np.array(held, np.uint64) >> np.arange(len(order), dtype=np.uint64)[:, None] & 1
+                == 0
+            )
         codes = np.zeros(present.shape, np.int16) if odd else None
         for row, by_signal in odd.items():
             if codes is not None and row < len(rows):
                 codes[list(by_signal), row] = list(by_signal.values())
+        if codes is not None:
+            codes *= present
         evidence = alone([table[own].T for own in program.columns]).transpose(1, 2, 0)
         return self.panel.opinions(evidence[order], present, codes)
 

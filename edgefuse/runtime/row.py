@@ -37,13 +37,14 @@ class Row:
     values : by signal index, what the program takes; None until it has that
     missing : {signal index: reason}
     used, skipped : sets of signals, as bits
+    held : likewise, those whose reading a stream has kept so long that it is no news to the watch
     quality : float32 (signals,) as passed by the caller, or None if all are 1
     results : what each node has given. A stream fills in those whose readings have not changed
     lookout : its site's watch, if that is on
     recalled : each history's evidence. A stream fills it in if history has these readings already
     """
 
-    used = skipped = 0
+    used = skipped = held = 0
     quality: np.ndarray | None = None
     results: dict[Node, Result] | None = None
     recalled: dict[int, np.ndarray | None] | None = None
@@ -193,7 +194,7 @@ class Row:
     def _audit(self, lookout: Lookout) -> None:
         """Run what was skipped, for the watch alone: the decision stays as it was."""
         whole = Row(self.readings, self._scope, self._signals, self._scheduler)
-        whole.quality, whole._shared = self.quality, self._shared
+        whole.quality, whole._shared, whole.held = self.quality, self._shared, self.held
         whole.results = self.results = self.results or {}
         whole.missing = {s: why for s, why in self.missing.items() if why != reasons.SKIPPED}
         whole.fetch(list(self._signals))
@@ -202,11 +203,11 @@ class Row:
 
     def _show(self, lookout: Lookout, compiled: Compiled, joined: np.ndarray) -> None:
         if (doubted := self._doubted) is None:
-            lookout.note((compiled.program, joined))
+            lookout.note((compiled.program, joined, self.held))
         elif doubted.codes:
-            lookout.note_odd((doubted.program, doubted.pulled), doubted.codes)
+            lookout.note_odd((doubted.program, doubted.pulled, self.held), doubted.codes)
         else:
-            lookout.note((doubted.program, doubted.pulled))
+            lookout.note((doubted.program, doubted.pulled, self.held))
 
     def _refusal(self, signal: int, x: np.ndarray) -> str | None:
         return self._scope.fuser.maps[signal].screen.reason(x)
