@@ -4,14 +4,13 @@ import numpy as np
 
 import edgefuse
 from bench.common import public_data, table
-from edgefuse.field.monitor.alarm import DriftTest
+from edgefuse.field.monitor.claims import ConfidenceTest
 
 
 def labels_until_alarm(confidence, right):
     """Return how many labels the alarm took; None if it stayed quiet."""
-    test = DriftTest()
-    rows = enumerate(zip(confidence.tolist(), right.tolist(), strict=True), 1)
-    return next((n for n, row in rows if test.add(*row)), None)
+    alarm = ConfidenceTest().add(np.arange(len(right)) + 1, confidence, right)
+    return alarm and alarm.at_id
 
 
 def healthy(n_labels, seed, gap=0.0):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -69,6 +69,7 @@ class Correction:
     ----------
     weights, offset : (classes, classes) or a diagonal, and (classes,), as for `Fuser.compose`
     rules : the renewed decision rules, by task
+    id : a name that outlives `enroll`, by which the monitor knows that a site has not changed
     """
 
     site: str
@@ -77,6 +78,25 @@ class Correction:
     offset: np.ndarray
     rules: dict[str, Rule]
     n_rows: int = 0
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        self.id = self.id or f"{zlib.crc32(self.weights.tobytes() + self.offset.tobytes()):08x}"
+
+
+class _Scoped(Protocol):
+    site: str
+    task: str
+
+
+Scoped = TypeVar("Scoped", bound=_Scoped)
+
+
+def most_specific(corrections: Iterable[Scoped], site: str, task: str) -> Scoped | None:
+    """Return the correction that applies at a site for a task."""
+    by_scope = {(c.site, c.task): c for c in corrections}
+    scopes = ((site, task), (site, ""), ("", task), ("", ""))
+    return next((by_scope[scope] for scope in scopes if scope in by_scope), None)
 
 
 @dataclass(eq=False)
@@ -89,6 +109,7 @@ class Artifact:
     rules : by task; "" is the general one
     references, galleries : by signal
     baseline : by signal, how its outputs were spread in fitting, for the drift monitor
+    overlooked : by class, an upper bound on the share of it for which fitting saw no clear evidence
     health : what is normal for each sensor; None if it is uncalibrated, or from version 1
     enrolled_from : the id of the fit that this was made from, by `enroll` or `recalibrate`
     fitted_format : the format version when it was fitted, which says how models were fed and read
@@ -107,6 +128,7 @@ class Artifact:
     enrolled_from: str | None = None
     fitted_format: int = container.FORMAT_VERSION
     health: Health | None = None
+    overlooked: dict[str, float] = field(default_factory=dict)
 
     @property
     def calibrated(self) -> bool:
@@ -128,9 +150,7 @@ class Artifact:
 
     def correction(self, site: str, task: str) -> Correction | None:
         """Return the most specific correction that applies."""
-        by_scope = {(c.site, c.task): c for c in self.corrections}
-        scopes = ((site, task), (site, ""), ("", task), ("", ""))
-        return next((by_scope[scope] for scope in scopes if scope in by_scope), None)
+        return most_specific(self.corrections, site, task)
 
     def describe(self) -> dict[str, Any]:
         """Return what `edgefuse inspect --json` prints."""

@@ -38,6 +38,7 @@ VERSION_1 = {
 }
 # Records that version 2 adds, with all of their fields.
 NEW_IN_2 = {
+    "LoggedCorrection": "site task id prior",
     "Health": "signals inputs",
     "Norms": "outputs step repeats blind leniency",
     "OutputRange": "low high slack is_log_odds first_is_zero",
@@ -49,6 +50,12 @@ NEW_IN_2 = {
 # Fields that version 2 adds to older records, each with the value that a version 1 file is given.
 ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
+    "Artifact.overlooked": {},
+    "Correction.id": "",
+    "Description.examples": None,
+    "Description.rules": {},
+    "Description.corrections": (),
+    "Description.overlooked": {},
     "Config.multi_label": False,
     "SignalSpec.labels": None,
     "SignalSpec.map": None,

@@ -20,8 +20,8 @@ from edgefuse.cli import options, show
     help="Points of confidence in a band.",
 )
 def command(logs: tuple[str, ...], as_json: bool, report: str | None, band: str) -> None:
-    """Check that confidence still holds, by site and task. Exits 1 on drift."""
+    """Check that confidence and promises still hold. Exits 1 on drift or a broken sensor."""
     options.keep_inputs(report, *logs)
     result = edgefuse.monitor(*logs, band=int(band))
     show.result(result, as_json, report)
-    sys.exit(int(result.drifting))
+    sys.exit(int(result.needs_attention))

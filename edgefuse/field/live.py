@@ -1,25 +1,22 @@
-"""The drift alarm, run as feedback arrives."""
+"""The drift alarms, run as feedback arrives."""
 
 from __future__ import annotations
 
 import sqlite3
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from edgefuse.field.log import database
-from edgefuse.field.log.description import read_description
+from edgefuse.field.log.description import description_reader
 from edgefuse.field.log.feedback import Outcome, record_outcomes
-from edgefuse.field.log.reviewed import NEARLY_ALL, STRETCH_ROWS
-from edgefuse.field.monitor.alarm import Alarm, DriftTest
-from edgefuse.field.monitor.examine import signal_that_moved
+from edgefuse.field.log.reviewed import read_streams
+from edgefuse.field.monitor.alarm import Alarm
+from edgefuse.field.monitor.claims import WINDOW_ROWS, Claims
 
-_MOST_TESTS, _KEPT_IDS = 1000, 500
-_ROW = """SELECT site, task, artifact, confidence, coalesce(label = true_label, 0), outcome,
-    review, action FROM decisions WHERE id = ? AND label NOTNULL"""
-_ANSWERED = """SELECT count(*), count(outcome) FROM decisions
-    WHERE id BETWEEN ? AND ? AND site = ? AND task = ? AND action = ?"""
+_MOST_SCOPES = 1000
+_LEAST_ROWS = 10  # fewer, though all have outcomes, may only be those that people objected to
 
 
 class LiveMonitor:
@@ -27,10 +24,9 @@ class LiveMonitor:
 
     def __init__(self, log: database.LogPath) -> None:
         self._log = log
-        self._origins: dict[str, str | None] = {}
-        self._tests: dict[tuple[str, str, str], tuple[DriftTest, deque[tuple[int, str]]]] = {}
+        self._claims: dict[tuple[str, ...], Claims] = {}
 
-    def feedback(self, id: int, outcome: str, label: str | None = None) -> Alarm | None:
+    def feedback(self, id: int, outcome: str, label: Any = None) -> Alarm | None:
         """Record one outcome; return the alarm if it sets one off."""
         return next((alarm for _, _, alarm in self.record([Outcome(id, outcome, label)])), None)
 
@@ -38,35 +34,21 @@ class LiveMonitor:
         """Record outcomes; return the site, task and alarm for each that goes off."""
         ids = record_outcomes(self._log, outcomes)
         with database.opened(self._log) as connection:
-            return [found for id in ids if (found := self._test(connection, id))]
+            connection.execute("BEGIN")
+            return list(self._tested(connection, ids)) if ids else []
 
-    def _test(self, connection: sqlite3.Connection, id: int) -> tuple[str, str, Alarm] | None:
-        if (row := connection.execute(_ROW, [id]).fetchone()) is None:
-            return None
-        site, task, artifact, confidence, right, outcome, review, action = row
-        is_checked = outcome != "unchallenged"
-        if review is None:
-            n_rows, n_answered = connection.execute(
-                _ANSWERED, [id - STRETCH_ROWS, id - 1, site, task, action]
-            ).fetchone()
-            if n_rows < 10 or n_answered < NEARLY_ALL * n_rows:
-                return None
-        elif not is_checked:
-            return None
-        if artifact not in self._origins:
-            self._origins[artifact] = read_description(connection, artifact).enrolled_from
-        key = (site, task, self._origins[artifact] or artifact)
-        if key not in self._tests:
-            if len(self._tests) >= _MOST_TESTS:
-                del self._tests[next(iter(self._tests))]
-            self._tests[key] = (DriftTest(), deque(maxlen=_KEPT_IDS))
-        test, recent = self._tests[key]
-        recent.append((id, artifact))
-        alarm = test.add(confidence, bool(right) or not is_checked, id, is_checked)
-        if alarm is None or not (description := read_description(connection, artifact)).calibrated:
-            return None
-        since = np.sort(
-            [one for one, own in recent if own == artifact and one >= min(alarm.first_id, id)]
-        )
-        alarm.signal = signal_that_moved(connection, description, since)
-        return site, task, alarm
+    def _tested(
+        self, connection: sqlite3.Connection, ids: list[int]
+    ) -> Iterator[tuple[str, str, Alarm]]:
+        described = description_reader(connection)
+        for stream in read_streams(connection, described, (min(ids) - WINDOW_ROWS, max(ids))):
+            description, scope = described(stream.artifact), (stream.site, stream.task)
+            if not description.calibrated or not (is_new := np.isin(stream.ids, ids)).any():
+                continue
+            key = (*scope, *description.calibration_at(stream.artifact, *scope))
+            claims = self._claims[key] = self._claims.pop(key) if key in self._claims else Claims()
+            if len(self._claims) > _MOST_SCOPES:
+                del self._claims[next(iter(self._claims))]  # the one least recently used
+            before = claims.alarms
+            claims.add(connection, description, stream, is_new, _LEAST_ROWS)
+            yield from ((*scope, alarm) for alarm in claims.alarms if alarm not in before)

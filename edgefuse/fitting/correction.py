@@ -82,7 +82,8 @@ def recalibrate(artifact: Artifact, rows: Rows, site: str = "", task: str = "") 
         if correction is not None:
             corrections[site, task] = correction
     if any(outcome.kept for outcome in outcomes):
-        artifact = replace(artifact, corrections=tuple(corrections.values()), enrolled_from=None)
+        origin = artifact.enrolled_from or artifact.id
+        artifact = replace(artifact, corrections=tuple(corrections.values()), enrolled_from=origin)
     return Recalibration(artifact, outcomes)
 
 

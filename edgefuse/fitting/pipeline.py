@@ -13,10 +13,10 @@ import numpy as np
 from edgefuse.artifact import Artifact, FitReport
 from edgefuse.backends.places import check_places
 from edgefuse.config.loading import ConfigSource, load_config
-from edgefuse.config.spec import Config
 from edgefuse.data import read_data
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings
+from edgefuse.fitting.baseline import output_spreads, overlooked_shares
 from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
@@ -29,11 +29,9 @@ from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_rule, task_specs
 from edgefuse.fitting.setup import Setup, open_setup
 from edgefuse.fusion.rule import DecisionPolicy
-from edgefuse.fusion.spread import spread_of
 from edgefuse.runtime.block import Progress
 
 Source = Callable[[Artifact], Rows]  # outputs that were recorded earlier, such as an audit log's
-_BASELINE_VALUES = 100_000
 
 
 def fit(
@@ -127,20 +125,16 @@ def _calibrated(
         len(rows), name, fitted.chosen, tuple(warnings), summary, fingerprint(whole.outputs, config)
     )
     parts = (setup.records, setup.references, setup.galleries)
-    baseline = _baseline(config, whole)
     inputs = setup.survey.ranges(config, plan)
     health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
     return Artifact(
-        config, fitted.fuser, rules, report, *parts, plan, baseline=baseline, health=health
+        config,
+        fitted.fuser,
+        rules,
+        report,
+        *parts,
+        plan,
+        baseline=output_spreads(config, fitted.fuser, whole),
+        overlooked=overlooked_shares(config, fitted.fuser, rows),
+        health=health,
     )
-
-
-def _baseline(config: Config, rows: Rows) -> dict[str, np.ndarray]:
-    """Return how each signal's outputs are spread in the rows, for the drift monitor."""
-    most = max(1000, _BASELINE_VALUES // len(config.classes))
-    some = rows.outputs.take(slice(None, None, -(-rows.outputs.n_rows // most)))
-    return {
-        name: spread_of(some.values[s], some.present[:, s])
-        for s, (name, spec) in enumerate(config.signals.items())
-        if not spec.traits.is_memory
-    }

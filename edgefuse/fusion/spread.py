@@ -8,6 +8,7 @@ import numpy as np
 
 _LEVELS, _WINNERS = 5, 16
 SPREAD_SIZE = 1 + (_LEVELS - 1) + _LEVELS + _WINNERS
+CLEAR_EVIDENCE = 3.0  # the likelihood ratio from which the evidence clearly favours a class
 
 
 def spread_of(
@@ -44,6 +45,11 @@ def shifts(before: np.ndarray, now: np.ndarray) -> tuple[float, float]:
     both_spoke = max(before[0], now[0]) < 1
     moved = max(float(np.abs(old - new).sum()) / 2 for old, new in pairs) if both_spoke else 0.0
     return float(now[0] - before[0]), moved
+
+
+def odds_ratios(probabilities: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """Return how many times the evidence has multiplied each class's prior odds."""
+    return probabilities * (1 - prior) / np.maximum((1 - probabilities) * prior, 1e-30)
 
 
 def _parts(spread: np.ndarray) -> list[np.ndarray]:

@@ -21,7 +21,7 @@ class MonitoringReport(Report, Monitoring):
     """What `edgefuse.monitor` returns."""
 
     def heading(self) -> tuple[str, bool, list[str]]:
-        return "Calibration in the field", not self.drifting, findings(self)
+        return "Calibration in the field", not self.needs_attention, findings(self)
 
     def sections(self) -> list[Table | Picture]:
         sections: list[Table | Picture] = [overview(self)]
@@ -36,28 +36,36 @@ class MonitoringReport(Report, Monitoring):
 
 
 def findings(result: Monitoring) -> list[str]:
-    """Return the alarms, then the warnings; or that there is no drift."""
+    """Return the broken sensors, the alarms or that there is no drift, then the warnings."""
     scopes = _scopes(result)
     lines = [f"Drift at {name}: {alarm}." for name, health in scopes for alarm in health.alarms]
+    broken = [
+        f"Broken sensor at {name}: {problem}."
+        for name, site in result.sites.items()
+        for problem in dict.fromkeys(site.sensors.values())
+    ]
     if lines:
-        lines.append("`edgefuse recalibrate` fits a correction from the log.")
+        advice = "Mend the sensor first." if broken else "Check the sensors."
+        lines.append(f"{advice} `edgefuse recalibrate` then fits a correction from the log.")
     elif any(health.counts["checked"] for _, health in scopes):
         lines.append("No drift: the reviewed decisions are right about as often as they claim.")
     else:
         lines.append(
             "No reviewed decisions yet, so confidence is untested. Record outcomes with `edgefuse "
-            "feedback`."
+            "review` or `edgefuse feedback`."
         )
-    return lines + [
-        f"At {name}: {warning}" for name, health in scopes for warning in health.warnings
-    ]
+    return (
+        broken
+        + lines
+        + [f"At {name}: {warning}" for name, health in scopes for warning in health.warnings]
+    )
 
 
 def overview(result: Monitoring) -> Table:
     rows = [
         [
             name,
-            "drifting" if health.drifting else "ok" if health.counts["checked"] else "untested",
+            _state(health),
             *(f"{health.counts[key]:,}" for key in ("decisions", "checked")),
             number(health.ece),
             f"{health.counts['volunteered']:,} ({health.counts['volunteered_wrong']:,})",
@@ -118,6 +126,12 @@ def sites_figure(sites: dict[str, Health]) -> Any:
 
 
 _HEADINGS = ["Labels", "Claimed", "Observed", "Gap"]
+
+
+def _state(health: Health) -> str:
+    if health.drifting or health.sensors:
+        return "drifting" if health.drifting else "broken sensor"
+    return "ok" if health.counts["checked"] else "untested"
 
 
 def _row(name: str, band: Band) -> list[str]:

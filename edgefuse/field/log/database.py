@@ -1,4 +1,4 @@
-"""The audit log's file: its schema, its version, and opening it."""
+"""The audit log's schema, its versions, and opening it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from pathlib import Path
 
 from edgefuse.errors import LogError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LogPath = str | os.PathLike[str]
-_APPLICATION_ID = 0x45465A4C  # "EFZL"
-_SCHEMA = (
+LAST_TIME_S = 2.5e11  # in the year 9892; a later one cannot be shown as a date
+APPLICATION_ID = 0x45465A4C  # "EFZL"
+_VERSION_1 = (
     "CREATE TABLE artifacts (id TEXT PRIMARY KEY, description TEXT NOT NULL)",
     """CREATE TABLE decisions (
         id INTEGER PRIMARY KEY, time REAL NOT NULL, site TEXT NOT NULL, task TEXT NOT NULL,
@@ -22,9 +23,17 @@ _SCHEMA = (
         missing TEXT NOT NULL, outputs BLOB NOT NULL, extras TEXT,
         outcome TEXT, true_label TEXT, outcome_time REAL
     )""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    f"PRAGMA application_id = {APPLICATION_ID}",
 )
+_TO_VERSION_2 = (
+    "ALTER TABLE decisions ADD COLUMN probabilities BLOB",
+    "CREATE TABLE reserved_ids (writer TEXT PRIMARY KEY, up_to INTEGER NOT NULL)",
+    "CREATE TABLE clock_steps (time REAL NOT NULL, seconds REAL NOT NULL, is_jump INTEGER)",
+    "PRAGMA user_version = 2",
+)
+_AS_VERSION_2 = "CREATE TEMP VIEW decisions AS SELECT *, NULL AS probabilities FROM main.decisions"
+# SQLite has no checksums, so a flipped bit can put any value of any type in any column.
+_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
 
 
 def is_log(path: LogPath) -> bool:
@@ -35,48 +44,60 @@ def is_log(path: LogPath) -> bool:
     if not os.path.isfile(path):
         return False
     try:
-        with closing(_connect(path, "ro", 5.0)) as connection:
-            return connection.execute("PRAGMA application_id").fetchone()[0] == _APPLICATION_ID
-    except sqlite3.Error:
-        return False
+        with closing(connect(path, "ro", 5.0)) as connection:
+            return value_of(connection, "PRAGMA application_id") == APPLICATION_ID
+    except (sqlite3.Error, UnicodeError):
+        return has_log_marks(path)
 
 
-def open_for_decisions(path: LogPath) -> sqlite3.Connection:
-    """Open a log, creating it if need be. Raises OSError and sqlite3.Error as they come."""
-    if not os.path.exists(path):
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).touch(0o600)
-    connection = _connect(path, "rw", 2.0)
-    try:
-        connection.execute("PRAGMA page_size = 1024")  # each decision rewrites a page
-        with transaction(connection):
-            if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                os.chmod(path, 0o600)
-                for statement in _SCHEMA:
-                    connection.execute(statement)
-        _check(connection, path)
-        # A commit reaches the kernel at once, and the disk at the next checkpoint.
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA wal_autocheckpoint = 4000")
-        connection.execute(f"PRAGMA journal_size_limit = {8 << 20}")
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+def has_log_marks(path: LogPath) -> bool:
+    """Whether a file that SQLite cannot read was once an audit log."""
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+    marks = (b"review_chance REAL", b'"fuser":{"log_prior"')
+    return start[68:72] == b"EFZL" or any(mark in start for mark in marks)
 
 
 @contextmanager
 def opened(path: LogPath, mode: str = "ro") -> Iterator[sqlite3.Connection]:
-    """Open an existing log, to read or with mode "rw", and give any failure as a LogError."""
+    """Open an existing log, to read or with mode "rw", and give any failure as a LogError.
+
+    The file keeps its version. A reader sees version 1 as if it had been migrated.
+    """
     if not os.path.isfile(path):
         raise LogError(f"{path}: no such log. `edgefuse run --log FILE` keeps one.")
     try:
-        with closing(_connect(path, mode, 10.0)) as connection:
-            _check(connection, path)
+        with closing(connect(path, mode, 10.0)) as connection:
+            if version_of(connection, path) == 1 and mode == "ro":
+                connection.execute("PRAGMA temp_store = MEMORY")
+                connection.execute(_AS_VERSION_2)
             yield connection
-    except sqlite3.Error as error:
-        raise LogError(f"{path}: cannot use it as an audit log: {error}.") from None
+    except (sqlite3.Error, *_SYMPTOMS) as error:
+        if isinstance(error, sqlite3.Error) and not is_damage(error):
+            raise LogError(f"{path}: cannot use it as an audit log: {error}.") from None
+        raise LogError(
+            f"{path} is damaged, or is not an audit log ({str(error)[:200]}). "
+            "`sqlite3 LOG .recover | sqlite3 NEW` saves what can be saved of one."
+        ) from error
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether an error is the fault of the file, and not of its surroundings."""
+    if isinstance(error, sqlite3.OperationalError):  # Python 3.10 gives no error codes
+        causes = ("locked", "full", "I/O", "unable to open", "readonly", "memory", "protocol")
+        return not any(cause in str(error) for cause in causes)
+    return type(error) is sqlite3.DatabaseError or isinstance(error, UnicodeDecodeError | TypeError)
+
+
+def migrate(connection: sqlite3.Connection, path: LogPath) -> None:
+    """Bring a log, or an empty file, to the current version."""
+    with transaction(connection):
+        is_new = not value_of(connection, "SELECT count(*) FROM sqlite_master")
+        if is_new:
+            os.chmod(path, 0o600)
+        if is_new or version_of(connection, path) == 1:
+            for statement in _VERSION_1 * is_new + _TO_VERSION_2:
+                connection.execute(statement)
 
 
 @contextmanager
@@ -87,7 +108,13 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _connect(path: LogPath, mode: str, timeout_s: float) -> sqlite3.Connection:
+def value_of(connection: sqlite3.Connection, query: str, *values: object) -> int:
+    """Return the one number that a query gives; 0 if it gives none."""
+    row = connection.execute(query, values).fetchone()
+    return (row and row[0]) or 0
+
+
+def connect(path: LogPath, mode: str, timeout_s: float) -> sqlite3.Connection:
     uri = f"{Path(path).absolute().as_uri()}?mode={mode}"
     # Even a reader makes files beside a log. Where it cannot, and none is there, nobody is writing.
     if mode == "ro" and not os.access(Path(path).parent, os.W_OK):
@@ -95,11 +122,13 @@ def _connect(path: LogPath, mode: str, timeout_s: float) -> sqlite3.Connection:
     return sqlite3.connect(uri, timeout_s, isolation_level=None, check_same_thread=False, uri=True)
 
 
-def _check(connection: sqlite3.Connection, path: LogPath) -> None:
-    if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+def version_of(connection: sqlite3.Connection, path: LogPath) -> int:
+    """Return a log's format version, having checked that this release can read it."""
+    if value_of(connection, "PRAGMA application_id") != APPLICATION_ID:
         raise LogError(f"{path} is not an edgefuse audit log. Check the path.")
-    if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+    if (version := value_of(connection, "PRAGMA user_version")) > FORMAT_VERSION:
         raise LogError(
             f"{path} has format version {version}, and this edgefuse reads up to "
             f"{FORMAT_VERSION}. Upgrade edgefuse."
         )
+    return version

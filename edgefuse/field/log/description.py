@@ -1,28 +1,36 @@
-"""What the log keeps of an artifact, and how a row's outputs are packed by it."""
+"""What the log keeps of an artifact, and how numbers are packed in a row."""
 
 from __future__ import annotations
 
+import base64
 import json
 import sqlite3
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.artifact import Artifact
-from edgefuse.artifact.fields import fields_to_write, from_version_1
-from edgefuse.artifact.signature import signature
+from edgefuse.artifact import Artifact, container, fields
+from edgefuse.artifact.contents import most_specific
+from edgefuse.artifact.signature import example_hashes, signature
 from edgefuse.config.schema import from_plain, to_plain
-from edgefuse.config.spec import Config
-from edgefuse.errors import ConfigError, LogError
+from edgefuse.config.spec import Config, DecisionSpec
+from edgefuse.errors import ConfigError
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.outputs import Outputs
-from edgefuse.runtime import reasons
 
-MOST_KEPT, TOP_KEPT = 48, 16  # an output wider than the first keeps only its top few
 FLOATS = np.dtype("<f4")
+
+
+@dataclass
+class LoggedCorrection:
+    """What the monitor needs of a site's correction."""
+
+    site: str
+    task: str
+    id: str
+    prior: np.ndarray
 
 
 @dataclass
@@ -31,7 +39,10 @@ class Description:
 
     Attributes
     ----------
-    signatures : by signal, a hash of all that gives its output a meaning
+    signatures : by signal, a hash of all that gives its output a meaning, but for its gallery
+    examples : by embedding signal, a hash of each enrolled example; None in version 1, whose
+        signatures take in the gallery
+    rules : by task, with what each inherits
     """
 
     config: Config
@@ -40,112 +51,118 @@ class Description:
     signatures: dict[str, int]
     baseline: dict[str, np.ndarray]
     enrolled_from: str | None = None
+    examples: dict[str, np.ndarray] | None = None
+    rules: dict[str, DecisionSpec] = field(default_factory=dict)
+    corrections: tuple[LoggedCorrection, ...] = ()
+    overlooked: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, artifact: Artifact) -> Description:
-        signatures = {name: signature(artifact, name) for name in artifact.config.signals}
         return cls(
             artifact.config,
             artifact.fuser,
             artifact.calibrated,
-            signatures,
+            {name: signature(artifact, name) for name in artifact.config.signals},
             artifact.baseline,
             artifact.enrolled_from,
+            {name: example_hashes(gallery) for name, gallery in artifact.galleries.items()},
+            {task: rule.spec for task, rule in artifact.rules.items()},
+            tuple(
+                LoggedCorrection(
+                    c.site, c.task, c.id, artifact.calibration(c.site, c.task)[0].prior
+                )
+                for c in artifact.corrections
+            ),
+            artifact.overlooked,
         )
 
+    @classmethod
+    def from_json(cls, text: str) -> Description:
+        stored = json.loads(text)
+        if "arrays" in stored:
+            arrays = container.ArrayReader(base64.b64decode(stored.pop("arrays")))
+            description = from_plain(cls, stored, arrays)
+        else:
+            description = _from_version_1(stored)
+        description.fuser.check()
+        return description
+
     def to_json(self) -> str:
-        return json.dumps(to_plain(self, fields_of=fields_to_write), separators=(",", ":"))
+        arrays = container.ArrayWriter()
+        stored = to_plain(self, arrays, fields.fields_to_write)
+        stored["arrays"] = base64.b64encode(arrays.block).decode()
+        return json.dumps(stored, separators=(",", ":"))
 
     @cached_property
-    def widths(self) -> list[int]:
-        """The floats that each signal takes in a row's `outputs`; 0 for a category."""
-        return [m.width if m.width <= MOST_KEPT else 2 * TOP_KEPT + 1 for m in self.fuser.maps]
+    def class_index(self) -> dict[str, int]:
+        return {name: k for k, name in enumerate(self.config.classes)}
 
-    def packed(self, name: str, x: np.ndarray) -> np.ndarray:
-        """Shorten a wide output (width,): its top values, their columns, and the rest's level."""
-        if len(x) <= MOST_KEPT:
-            return x
-        top, others = np.split(np.argpartition(-x, TOP_KEPT), [TOP_KEPT])
-        level = x[others].mean()
-        if self.config.signals[name].traits.is_log_odds:
-            level = np.logaddexp.reduce(x[others]) - np.log(len(others))
-        return np.hstack((x[top], top, level))
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(128 if self.config.multi_label else 16)
 
-    def unpacked(self, rows: Sequence[tuple[str, bytes, str | None]]) -> Outputs:
-        """Return the outputs of rows given as their `missing`, `outputs` and `extras` columns."""
-        names, widths = list(self.config.signals), self.widths
-        tables = [np.full((len(rows), width), np.nan, np.float32) for width in widths]
-        by_missing = defaultdict(list)
-        for i, row in enumerate(rows):
-            by_missing[row[0]].append(i)
-        try:
-            for text, index in by_missing.items():
-                missing, start = json.loads(text), 0
-                block = np.frombuffer(b"".join([rows[i][1] for i in index]), FLOATS).reshape(
-                    len(index), -1
-                )
-                for s in (s for s, name in enumerate(names) if name not in missing):
-                    tables[s][index] = block[:, start : start + widths[s]]
-                    start += widths[s]
-            extras: list[dict] = [json.loads(row[2]) if row[2] else {} for row in rows]
-            values: list[np.ndarray | None] = [
-                self._widened(s, table)
-                if widths[s]
-                else np.array(
-                    [extra.get("categories", {}).get(names[s], "") for extra in extras], str
-                )
-                for s, table in enumerate(tables)
-            ]
-            quality = None
-            if any("quality" in extra for extra in extras):
-                quality = np.array(
-                    [extra.get("quality", [1] * len(names)) for extra in extras], np.float32
-                )
-        except (ValueError, TypeError, IndexError, AttributeError) as error:
-            raise LogError(f"the log holds a damaged row ({error}).") from None
-        return Outputs(values, len(rows), quality)
+    def rule(self, task: str) -> DecisionSpec:
+        return self.rules.get(task) or self.rules[""]
 
-    def _widened(self, signal: int, table: np.ndarray) -> np.ndarray:
-        width = self.fuser.maps[signal].width
-        if width <= MOST_KEPT:
+    def calibration_at(self, artifact_id: str, site: str, task: str) -> tuple[str, str]:
+        """Name the fit and the correction in force. Enrolling or correcting elsewhere keeps it."""
+        correction = most_specific(self.corrections, site, task)
+        return self.enrolled_from or artifact_id, correction.id if correction else ""
+
+
+class Packing(NamedTuple):
+    """How a vector is stored. A long one keeps `n_top` values, their columns, and one level."""
+
+    n_top: int
+
+    def width(self, whole: int) -> int:
+        return whole if whole <= 3 * self.n_top else 2 * self.n_top + 1
+
+    def packed(self, x: np.ndarray, is_log_odds: bool = False) -> bytes:
+        if len(x) > 3 * self.n_top:
+            top, others = np.split(np.argpartition(-x, self.n_top), [self.n_top])
+            rest = x[others].astype(np.float64)
+            most = rest.max()
+            level = most + np.log(np.exp(rest - most).mean()) if is_log_odds else rest.mean()
+            x = np.concatenate((x[top], top, [level]))
+        return x.astype(FLOATS, copy=False).tobytes()
+
+    def unpacked(self, table: np.ndarray, width: int) -> np.ndarray:
+        """Return (rows, width) from packed rows; a row of NaN stays one."""
+        if self.width(width) == width:
             return table
         whole = np.repeat(table[:, -1:], width, axis=1)
-        columns = np.nan_to_num(table[:, TOP_KEPT:-1]).astype(np.intp)
-        np.put_along_axis(whole, columns, table[:, :TOP_KEPT], 1)
+        columns = np.nan_to_num(table[:, self.n_top : -1]).clip(-1, width).astype(np.intp)
+        np.put_along_axis(whole, columns, table[:, : self.n_top], 1)
         return whole
 
 
 def description_reader(connection: sqlite3.Connection) -> Callable[[str], Description]:
-    """Return `read_description` for one connection, reading each artifact once."""
-    return cache(partial(read_description, connection))
+    """Return what gives the description of each of a log's artifacts, reading each once."""
+    return cache(partial(_read, connection))
 
 
-def skipped_signals(missing: str) -> set[str]:
-    """Return the signals that early exit did not run, from a row's `missing` column."""
-    return {name for name, why in json.loads(missing).items() if why == reasons.SKIPPED}
+def _read(connection: sqlite3.Connection, artifact_id: str) -> Description:
+    query = "SELECT description FROM artifacts WHERE id = ?"
+    if (row := connection.execute(query, [artifact_id]).fetchone()) is None:
+        raise ValueError(f"it has no record of the artifact {artifact_id!r}")
+    try:
+        return Description.from_json(row[0])
+    except ConfigError as error:
+        raise ValueError(str(error)) from None
 
 
-def read_description(connection: sqlite3.Connection, artifact_id: str) -> Description:
-    """Return the description of one of the log's artifacts."""
+def _from_version_1(stored: dict) -> Description:
+    """Version 1 wrote arrays as lists, which have no type and may have lost their shape."""
 
     def array(values: list[float]) -> np.ndarray:
         found = np.array(values)
         return found.astype(np.float32) if found.dtype.kind == "f" else found
 
-    try:
-        (text,) = connection.execute(
-            "SELECT description FROM artifacts WHERE id = ?", [artifact_id]
-        ).fetchone()
-        description = from_plain(Description, json.loads(text), array, from_version_1)
-        for signal_map in description.fuser.maps:
-            if signal_map.table is not None:  # an empty table has lost its shape in JSON
-                signal_map.table = signal_map.table.reshape(
-                    len(signal_map.table),
-                    -1 if len(signal_map.table) else description.fuser.n_classes,
-                )
-        description.fuser.check()
-    except (ValueError, TypeError, ConfigError, RecursionError) as error:
-        raise LogError(
-            f"the log's record of artifact {artifact_id} is damaged ({error})."
-        ) from None
+    decision = stored["config"]["decision"]
+    stored["rules"] = {"": decision, **decision["tasks"]}
+    description = from_plain(Description, stored, array, fields.from_version_1)
+    for signal_map in description.fuser.maps:
+        if signal_map.table is not None and not len(signal_map.table):
+            signal_map.table = signal_map.table.reshape(0, description.fuser.n_classes)
     return description

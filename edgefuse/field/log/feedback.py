@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-import sqlite3
+import json
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from edgefuse.config.spec import Config
 from edgefuse.data import read_records
-from edgefuse.data.dataset import shown
+from edgefuse.data.dataset import CellError, shown
 from edgefuse.data.fields import Names
+from edgefuse.data.label_sets import LabelSets
 from edgefuse.errors import DataError, choices
 from edgefuse.field.log import database
-from edgefuse.field.log.description import read_description
+from edgefuse.field.log.description import description_reader
 
 OUTCOMES = ("confirmed", "corrected", "stopped", "unchallenged")
+_UPDATE = "UPDATE decisions SET outcome = ?, true_label = ?, outcome_time = ? WHERE id = ?"
 
 
 @dataclass
@@ -37,11 +40,17 @@ def read_outcomes(source: Any, name: str) -> list[Outcome]:
     ]
 
 
-def record_outcomes(log: database.LogPath, outcomes: Iterable[Outcome]) -> list[int]:
-    """Record all of them, or none if any is wrong. Returns the ids that had no outcome before."""
+def record_outcomes(
+    log: database.LogPath, outcomes: Iterable[Outcome], new_classes: tuple[str, ...] = ()
+) -> list[int]:
+    """Record all of them, or none if any is wrong. Returns the ids that had no outcome before.
+
+    `new_classes` have been enrolled since those decisions were made, and are true labels too.
+    """
+    outcomes, first = list(outcomes), []  # the lock is not held while a caller makes them
     with database.opened(log, "rw") as connection, database.transaction(connection):
-        classes_of = functools.cache(lambda artifact: _classes(connection, artifact))
-        first = []
+        described = description_reader(connection)
+        labels_of = functools.cache(lambda id: _Labels(described(id).config, new_classes))
         for given in outcomes:
             try:
                 id, outcome = _id(given.id), str(given.outcome).strip().lower()
@@ -50,23 +59,48 @@ def record_outcomes(log: database.LogPath, outcomes: Iterable[Outcome]) -> list[
                     raise DataError(
                         f"{log} has no decision with id {id}. Check the id and the log."
                     )
-                truth = _true_label(outcome, given.label, row[1], *classes_of(row[0]))
+                truth = _truth(outcome, labels_of(row[0]).stored(given.label), row[1])
             except DataError as error:
                 raise DataError(f"{given.place}: {error} Nothing was recorded.") from None
             if outcome == "unchallenged" and row[2] is not None:
                 continue  # silence does not overrule a person
-            update = (
-                "UPDATE decisions SET outcome = ?, true_label = ?, outcome_time = ? WHERE id = ?"
-            )
-            connection.execute(update, [outcome, truth, time.time(), id])
+            connection.execute(_UPDATE, [outcome, truth, time.time(), id])
             if row[2] is None:
                 first.append(id)
     return first
 
 
-def _classes(connection: sqlite3.Connection, artifact: str) -> tuple[tuple[str, ...], Names]:
-    classes = read_description(connection, artifact).config.classes
-    return classes, Names(classes)
+def withdraw_outcome(log: database.LogPath, id: int) -> None:
+    """Leave a decision with no outcome, as it was before anyone answered."""
+    with database.opened(log, "rw") as connection:
+        connection.execute(_UPDATE, [None, None, None, _id(id)])
+
+
+class _Labels:
+    """Reads a label as a person gives it."""
+
+    def __init__(self, config: Config, new_classes: tuple[str, ...]) -> None:
+        self._classes = tuple(dict.fromkeys((*config.classes, *new_classes)))
+        self._names = Names(self._classes)
+        self._sets = LabelSets(self._classes) if config.multi_label else None
+
+    def stored(self, given: Any) -> str | None:
+        """Return it as the log holds it: a class; a JSON list; or {class: 0 or 1} if partial."""
+        if given is None or (isinstance(given, str) and not given.strip()):
+            return None
+        if self._sets is None:
+            if (name := self._names.find(str(given))) is None:
+                valid = choices(given, self._classes)
+                raise DataError(f"the label {shown(given)} is not a class. {valid}")
+            return name
+        try:
+            marks = zip(self._classes, self._sets.read(given).tolist(), strict=True)
+        except CellError as error:
+            raise DataError(str(error)) from None
+        known = {name: int(mark) for name, mark in marks if mark == mark}
+        if len(known) == len(self._classes):
+            return json.dumps([name for name, mark in known.items() if mark])
+        return json.dumps(known) if known else None
 
 
 def _id(given: Any) -> int:
@@ -76,16 +110,11 @@ def _id(given: Any) -> int:
     return int(text)
 
 
-def _true_label(
-    outcome: str, given: Any, decided: str | None, classes: tuple[str, ...], names: Names
-) -> str | None:
+def _truth(outcome: str, label: str | None, decided: str | None) -> str | None:
     if outcome not in OUTCOMES:
         raise DataError(f"{shown(outcome)} is not an outcome. {choices(outcome, OUTCOMES)}")
-    label = None if given in (None, "") else names.find(str(given))
-    if label is None and given not in (None, ""):
-        raise DataError(f"the label {shown(given)} is not a class. {choices(given, classes)}")
     if outcome == "corrected" and label is None:
-        raise DataError("`corrected` needs the true label.")
+        raise DataError("`corrected` needs the true label; with several labels, [] means none.")
     if outcome == "confirmed" and decided is None:
         raise DataError(
             "that decision gave no label to confirm. Use `corrected`, with the true one."

@@ -1,93 +1,127 @@
-"""A sequential test of whether confidence still holds, which may be read after every label.
+"""A sequential test of a claimed rate of failures, which may be read after every label.
 
-Each label is a bet that errors are likelier, or rarer, than claimed by more than a tolerance. A
-little fresh stake joins at every step, so a late change is caught as quickly as an early one. The
-stakes sum to at most 1, so by Ville's inequality their total ever passes 1 / FALSE_ALARMS with
-at most that chance while the confidence holds. Bets are on each row's own claim, so choosing rows
-by their confidence, as asking and spot checks do, does not bias them.
+It is an e-detector (Shin, Ramdas and Rinaldo 2023). Each label is a bet that failures are likelier,
+or rarer, than claimed. A little fresh stake joins at every step, so a late change is caught nearly
+as quickly as an early one. The stakes of all of a site's tests sum to at most 1, so by Ville's
+inequality the chance that any ever passes 1 / FALSE_ALARMS is at most that while the claims hold.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 FALSE_ALARMS = 0.05
-_TOLERANCE, _TOLERANCE_SLOPE = 0.03, 0.1  # 3 points at the ends, and 8 at 50%
-_ODDS = (1.6, 3.0, 8.0, 0.4, 0.1)  # how many times the odds of an error may have changed
-_STAKE_LABELS = 1000  # half of all stake is placed within this many labels
+Test = Literal["confidence", "max_error", "max_miss", "missed", "mistaken"]
+_KEPT_LABELS = 2000  # from which an alarm says when the change began
 
 
 @dataclass
 class Alarm:
-    """What set it off: the labels in one band since the change seems to have begun."""
+    """What set it off: the labels since the change seems to have begun.
 
-    band: tuple[float, float]
+    Attributes
+    ----------
+    band : of confidence, for that test only
+    claimed, observed : the share that was to be right, and the share that was
+    label : the class, if the test was of one
+    signal : the one whose own probabilities were furthest off on those rows
+    """
+
+    band: tuple[float, float] | None
     claimed: float
     observed: float
     n_labels: int
     first_id: int
     at_id: int
     signal: str | None = None
+    test: Test = "confidence"
+    label: str | None = None
 
     def __str__(self) -> str:
-        low, high = (f"{100 * edge:g}" for edge in self.band)
-        return (
-            f"in the {low}-{high}% band, {self.claimed:.0%} was claimed and {self.observed:.0%} "
-            "observed over "
-            f"{self.n_labels} labels" + (f"; {self.signal!r} moved most" if self.signal else "")
+        wrong, n, label = f"{1 - self.observed:.0%}", self.n_labels, repr(self.label)
+        promised = f"at most {100 * (1 - self.claimed):.3g}%"
+        low, high = (f"{100 * edge:g}" for edge in self.band or (0, 1))
+        claims = f"{self.claimed:.0%} was claimed and {self.observed:.0%} observed over {n} labels"
+        missed = f"{wrong} of {n} labelled {label} cases were missed"
+        actions = f"{wrong} of {n} labelled actions" + f" on {label}" * bool(self.label)
+        text = {
+            "confidence": f"in the {low}-{high}% band, {claims}",
+            "max_error": f"{actions} were wrong, where max_error promises {promised}",
+            "max_miss": f"{missed}, where max_miss promises {promised}",
+            "missed": f"{missed}, where {promised} should be",
+            "mistaken": f"where it said {label}, {claims}",
+        }[self.test]
+        return text + f"; {self.signal!r} moved most" * bool(self.signal)
+
+
+@dataclass
+class Run:
+    """The labels that won a bet. Arrays are (labels,)."""
+
+    ids: np.ndarray
+    failed: np.ndarray
+    claimed: np.ndarray  # the chance of a failure
+    weights: np.ndarray
+
+    def alarm(self, test: Test, label: str | None = None) -> Alarm:
+        claimed, observed = (
+            1 - float(np.average(x, weights=self.weights)) for x in (self.claimed, self.failed)
         )
+        first_id, at_id = int(self.ids[0]), int(self.ids[-1])
+        return Alarm(None, claimed, observed, len(self.ids), first_id, at_id, None, test, label)
 
 
-class _Bets:
-    """The bets on one run of labels, and that run's tally since they last stood at nothing."""
+class Bets:
+    """Takes labels in order, any number at a time, in bounded memory. It is won once at most.
 
-    def __init__(self, share: float) -> None:
-        self._share, self._n_labels = share / len(_ODDS), 0
-        self.wealth = [0.0] * len(_ODDS)
-        self.tally: dict[int, list[float]] = {}  # by band: labels, claimed, right, first id
+    Parameters
+    ----------
+    stake : its share of the false alarms
+    odds : how many times the odds of a failure may have changed; a bet is placed on each
+    half_labels : half of the stake is placed within this many
+    """
 
-    def add(self, factors: list[float], band: int, confidence: float, right: bool, id: int) -> None:
-        n = self._n_labels = self._n_labels + 1
-        stake = self._share * _STAKE_LABELS / ((n + _STAKE_LABELS - 1) * (n + _STAKE_LABELS))
-        if max(self.wealth) < 20 * stake:
-            self.tally = {}
-        self.wealth = [(w + stake) * f for w, f in zip(self.wealth, factors, strict=True)]
-        tally = self.tally.setdefault(band, [0, 0.0, 0, id])
-        tally[:3] = tally[0] + 1, tally[1] + confidence, tally[2] + right
-
-
-class DriftTest:
-    """Takes labels one at a time, in constant time. Once `alarm` is set it stays."""
-
-    def __init__(self, band_points: int = 10) -> None:
-        self._n_bands = 100 // band_points
-        self._overall = _Bets(0.5)
-        self._bands = [_Bets(0.5 / self._n_bands) for _ in range(self._n_bands)]
-        self.alarm: Alarm | None = None
+    def __init__(self, stake: float, odds: tuple[float, ...], half_labels: int) -> None:
+        self._stake, self._odds, self._half = stake / len(odds), np.array(odds), half_labels
+        self._log_wealth, self._n_labels = np.full(len(odds), -np.inf), 0
+        self._recent = np.zeros((0, 4 + len(odds)))  # a Run's columns, then each bet's log gain
+        self._is_won = False
 
     def add(
-        self, confidence: float, right: bool, id: int = 0, is_checked: bool = True
-    ) -> Alarm | None:
-        """Add a label; return the alarm if this one set it off.
+        self,
+        ids: np.ndarray,
+        failed: np.ndarray,
+        claimed: ArrayLike,
+        tolerated: tuple[np.ndarray, np.ndarray] | None = None,
+        weights: ArrayLike = 1.0,
+    ) -> Run | None:
+        """Add labels; return those since the change began, if the bet is now won.
 
-        An unchecked row is only presumed right, so it cannot show that errors are rare.
+        `tolerated` holds the least and most chance of failure that agree with `claimed`. `weights`
+        are at most 1, and undo the oversampling of some rows.
         """
-        if self.alarm is not None:
+        if self._is_won or not len(ids):
             return None
-        band = min(int(confidence * self._n_bands), self._n_bands - 1)
-        slack = _TOLERANCE + _TOLERANCE_SLOPE * min(confidence, 1 - confidence)
-        most, least = min(1 - confidence + slack, 1), max(1 - confidence - 2 * slack, 0)
-        factors = []
-        for odds in _ODDS:
-            error = most if odds > 1 else least * is_checked
-            factors.append((1 if right else odds) / (1 + error * (odds - 1)))
-        for bets in (self._overall, self._bands[band]):
-            bets.add(factors, band, confidence, right, id)
-            if sum(bets.wealth) >= 1 / FALSE_ALARMS:
-                worst, (n, claimed, hits, first) = max(
-                    bets.tally.items(), key=lambda item: abs(item[1][1] - item[1][2])
-                )
-                edges = (worst / self._n_bands, (worst + 1) / self._n_bands)
-                self.alarm = Alarm(edges, claimed / n, hits / n, int(n), int(first), id)
-                return self.alarm
-        return None
+        labels = np.column_stack(np.broadcast_arrays(ids, failed, claimed, weights)).astype(float)
+        least, most = tolerated or (labels[:, 2], labels[:, 2])
+        odds, n = self._odds, self._n_labels + self._half + np.arange(len(ids))[:, None]
+        null = np.where(odds > 1, most[:, None], least[:, None]).clip(0, 1)
+        ratios = np.where(failed[:, None], odds, 1) / (1 + null * (odds - 1))
+        gains = np.log1p(labels[:, 3:] * (ratios - 1))
+        # wealth[i] = (wealth[i - 1] + stake[i]) * gain[i], unrolled.
+        total = gains.cumsum(axis=0)
+        stakes = np.log(self._stake * self._half / (n * (n + 1.0))) - (total - gains)
+        wealth = total + np.logaddexp(self._log_wealth, np.logaddexp.accumulate(stakes))
+        wins = np.flatnonzero(np.logaddexp.reduce(wealth, axis=1) >= -np.log(FALSE_ALARMS))
+        end = wins[0] + 1 if len(wins) else len(ids)
+        recent = np.vstack((self._recent, np.hstack((labels, gains))[:end]))
+        self._log_wealth, self._n_labels = wealth[end - 1], self._n_labels + end
+        self._recent, self._is_won = recent[-_KEPT_LABELS:].copy(), bool(len(wins))
+        if not self._is_won:
+            return None
+        length = recent[::-1, 4 + self._log_wealth.argmax()].cumsum().argmax() + 1
+        return Run(*recent[-length:, :4].T)

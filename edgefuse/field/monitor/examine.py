@@ -14,16 +14,16 @@ import numpy as np
 
 from edgefuse.errors import ConfigError
 from edgefuse.field.log import database
-from edgefuse.field.log.description import Description, description_reader, skipped_signals
-from edgefuse.field.log.reviewed import Stream, read_columns, read_streams
-from edgefuse.field.monitor.alarm import Alarm, DriftTest
-from edgefuse.fusion.softmax import top_classes
-from edgefuse.fusion.spread import shifts, spread_of
+from edgefuse.field.log.description import description_reader
+from edgefuse.field.log.entries import Entries
+from edgefuse.field.log.reviewed import Stream, read_streams
+from edgefuse.field.monitor.alarm import Alarm
+from edgefuse.field.monitor.claims import Claims
+from edgefuse.field.monitor.sensors import RECENT_ROWS, broken_sensors, shift_warnings
 from edgefuse.metrics import Reliability, reliability
 
 NO_NAME = "default"
-_RECENT_ROWS, _LEAST_RECENT_ROWS, _MOST_PERIODS = 2000, 100, 8
-_MISSING_SHIFT, _OUTPUT_SHIFT = 0.15, 0.2
+_MOST_PERIODS = 8
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Health:
     bands : by confidence
     periods : by time, in seconds since 1970, under every artifact
     warnings : shifts that show without labels
+    sensors : {signal: what is wrong with its sensor}, as of the latest decisions
     """
 
     drifting: bool
@@ -58,6 +59,7 @@ class Health:
     periods: list[Band]
     alarms: list[Alarm]
     warnings: list[str]
+    sensors: dict[str, str]
     tasks: dict[str, Health] = field(default_factory=dict)
 
 
@@ -71,6 +73,11 @@ class Monitoring:
     def drifting(self) -> bool:
         return any(site.drifting for site in self.sites.values())
 
+    @property
+    def needs_attention(self) -> bool:
+        """Whether any site drifts or has a broken sensor."""
+        return any(site.drifting or site.sensors for site in self.sites.values())
+
     def to_dict(self) -> dict[str, Any]:
         return {"drifting": self.drifting, **dataclasses.asdict(self)}
 
@@ -80,8 +87,9 @@ class _Examined:
     stream: Stream
     weights: np.ndarray
     is_current: bool
-    alarm: Alarm | None = None
+    alarms: list[Alarm] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    sensors: dict[str, str] = field(default_factory=dict)
 
 
 def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Monitoring:
@@ -90,7 +98,7 @@ def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Mon
         raise ConfigError("give at least one log, and a band of 5 or 10 points.")
     by_site: dict[str, dict[str, list[_Examined]]] = {}
     for log in dict.fromkeys(Path(log).resolve() for log in logs):
-        with database.opened(log) as connection:
+        with database.opened(log) as connection, np.errstate(all="ignore"):
             for found in _examine(connection, band_points):
                 tasks = by_site.setdefault(found.stream.site or NO_NAME, {})
                 tasks.setdefault(found.stream.task or NO_NAME, []).append(found)
@@ -101,98 +109,31 @@ def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Mon
     return Monitoring(sites)
 
 
-def signal_that_moved(
-    connection: sqlite3.Connection, description: Description, ids: np.ndarray
-) -> str | None:
-    """Return the signal whose own confidence is furthest from its accuracy on these rows."""
-    rows = read_columns(connection, "missing, outputs, extras, true_label", ids[-_RECENT_ROWS:])
-    rows = [row for row in rows if row[3] is not None]
-    index = {name: k for k, name in enumerate(description.config.classes)}
-    outputs, truth = (
-        description.unpacked([row[:3] for row in rows]),
-        np.array([index[row[3]] for row in rows]),
-    )
-    gaps = {}
-    for s, name in enumerate(description.signatures):
-        scores, used = description.fuser.scores(outputs.only(np.arange(len(outputs.values)) == s))
-        if used[:, s].any():
-            labels, confidence = top_classes(scores)
-            gaps[name] = abs((confidence - (labels == truth))[used[:, s]].sum())
-    return max(gaps, key=gaps.__getitem__, default=None)
-
-
 def _examine(connection: sqlite3.Connection, band_points: int) -> list[_Examined]:
     connection.execute("BEGIN")  # one snapshot, though decisions go on
-    streams = read_streams(connection)
-    latest = {(stream.site, stream.task): stream for stream in streams}
     described = description_reader(connection)
-    tests: dict[tuple[str, str], DriftTest] = defaultdict(lambda: DriftTest(band_points))
+    streams = read_streams(connection, described)
+    latest = {(stream.site, stream.task): stream for stream in streams}
+    tests: dict[tuple[str, str], Claims] = defaultdict(lambda: Claims(band_points))
 
-    def calibration(stream: Stream) -> str:  # enrolling leaves it as it was, drift and all
-        return described(stream.artifact).enrolled_from or stream.artifact
+    def calibration(stream: Stream) -> tuple[str, str]:
+        return described(stream.artifact).calibration_at(stream.artifact, stream.site, stream.task)
 
     results = []
     for stream in streams:
-        weights, last = (
-            stream.weights(stream.checked) * stream.has_label,
-            latest[stream.site, stream.task],
-        )
-        found = _Examined(stream, weights, calibration(stream) == calibration(last))
+        description, scope = described(stream.artifact), (stream.site, stream.task)
+        weights = stream.weights(stream.checked) * stream.has_label
+        found = _Examined(stream, weights, calibration(stream) == calibration(latest[scope]))
         results.append(found)
-        if not found.is_current:
-            continue
-        description = described(stream.artifact)
-        if not description.calibrated:
+        if found.is_current and not description.calibrated:
             found.warnings = ["The artifact is not calibrated, so it makes no claim to test."]
-            continue
-        if stream is last:
-            found.warnings = _shifts(connection, description, stream.ids[-_RECENT_ROWS:])
-        # Where nearly every action has an outcome, silence can hide errors but cannot invent them.
-        answered = stream.weights(stream.checked | (stream.unchallenged & stream.acted))
-        counted = ((answered > 0) & stream.has_label) | (weights > 0)
-        if (test := tests[stream.site, stream.task]).alarm is not None:
-            continue
-        columns = (
-            stream.confidence,
-            stream.right | stream.unchallenged,
-            stream.ids,
-            stream.checked,
-        )
-        for row in zip(*(column[counted].tolist() for column in columns), strict=True):
-            test.add(*row)
-        found.alarm = test.alarm
-        if test.alarm is not None:
-            since = stream.ids[counted & (stream.ids >= test.alarm.first_id)]
-            test.alarm.signal = signal_that_moved(connection, description, since[:_RECENT_ROWS])
+        elif found.is_current:
+            tests[scope].add(connection, description, stream)
+            if stream is latest[scope]:
+                recent = Entries(connection, description, stream.ids[-RECENT_ROWS:])
+                found.alarms, found.sensors = tests[scope].alarms, broken_sensors(recent)
+                found.warnings = shift_warnings(recent, found.sensors)
     return results
-
-
-def _shifts(connection: sqlite3.Connection, description: Description, ids: np.ndarray) -> list[str]:
-    """Compare the latest outputs with those of fitting."""
-    if len(ids) < _LEAST_RECENT_ROWS:
-        return []
-    rows, warnings = read_columns(connection, "missing, outputs, extras", ids), []
-    outputs, noise = description.unpacked(rows), 1.5 / len(rows) ** 0.5
-    # Early exit keeps the hard rows for its later signals, so their outputs are not comparable.
-    skipped = {name for missing in {row[0] for row in rows} for name in skipped_signals(missing)}
-    for s, name in enumerate(description.signatures):
-        before = description.baseline.get(name)
-        if before is None or name in skipped:
-            continue
-        present = outputs.present[:, s]
-        now = spread_of(outputs.values[s], present, before)
-        missing, moved = shifts(before, now)
-        if abs(missing) > _MISSING_SHIFT + noise / 2:
-            warnings.append(
-                f"{name!r} is missing from {now[0]:.0%} of recent decisions, against "
-                f"{before[0]:.0%} in fitting."
-            )
-        if moved > _OUTPUT_SHIFT + 1.5 / max(present.sum(), 1) ** 0.5:
-            warnings.append(
-                f"The outputs of {name!r} have shifted: {moved:.0%} of them lie elsewhere than in "
-                "fitting."
-            )
-    return warnings
 
 
 def _health(found: list[_Examined], band_points: int) -> Health:
@@ -222,7 +163,7 @@ def _health(found: list[_Examined], band_points: int) -> Health:
             weighted.ece,
             _bands(weighted, reliability(*claims, bins=100 // band_points).counts),
         )
-    alarms = [one.alarm for one in current if one.alarm is not None]
+    alarms = [alarm for one in current for alarm in one.alarms]
     return Health(
         bool(alarms),
         list(dict.fromkeys(one.stream.artifact for one in current)),
@@ -232,6 +173,7 @@ def _health(found: list[_Examined], band_points: int) -> Health:
         _periods(*(column(name, found) for name in ("time", "confidence", "right", "weights"))),
         alarms,
         list(dict.fromkeys(warning for one in current for warning in one.warnings)),
+        {name: problem for one in current for name, problem in one.sensors.items()},
     )
 
 
