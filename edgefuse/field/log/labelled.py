@@ -152,8 +152,9 @@ class _Reader:
 
     def _is_same(self, logged: Description, name: str) -> bool:
         if logged.examples is None:
-            return logged.signatures[name] == signature(self._artifact, name, with_gallery=True)
-        if logged.signatures[name] != self._wanted.signatures[name]:
+            return logged.signatures[name] == signature(self._artifact, name, log_version=1)
+        rates = {one.config.signals[name].input.sample_rate_hz for one in (logged, self._wanted)}
+        if logged.signatures[name] != self._wanted.signatures[name] or len(rates - {None}) > 1:
             return False
         examples = (self._wanted.examples or {}).get(name)
         return examples is None or bool(np.isin(examples, logged.examples[name]).any())
