@@ -8,6 +8,7 @@ import edgefuse
 from edgefuse.cli import show
 
 if TYPE_CHECKING:
+    from edgefuse.report.evaluation import EvaluationReport
     from edgefuse.runtime import Runtime
 
 
@@ -17,7 +18,6 @@ def command(report: str | None) -> None:
     """Fit, decide and evaluate on the built-in smartwatch example."""
     from edgefuse.cli.starter import EXAMPLE, example_config
     from edgefuse.data import read_data
-    from edgefuse.report.tables import Table, percent
 
     config, left_out = example_config()
     show.say("Which of 7 shoulder exercises is the wearer of a smartwatch doing?", "bold")
@@ -30,26 +30,12 @@ def command(report: str | None) -> None:
     with show.progress() as progress:
         artifact = edgefuse.fit(config, EXAMPLE / "fit.npz", progress=progress)
         result = edgefuse.evaluate(artifact, EXAMPLE / "test.npz", progress=progress)
-    pairs = [
-        *((name, s.raw, s.calibrated) for name, s in result.signals.items()),
-        ("(fused)", result.uncalibrated, result.fused),
-    ]
-    rows = [
-        [
-            name,
-            percent(after.accuracy),
-            f"{before.confidence:.1%} > {after.confidence:.1%}",
-            f"{before.ece:.3f} > {after.ece:.3f}",
-        ]
-        for name, before, after in pairs
-        if before and after
-    ]
-    title = f"Before > after, on {result.fused.n_rows:,} windows from {result.n_groups} new people"
-    show.table(Table(title, ["Signal", "Right", "Claims", "ECE"], rows, result.verdict[0]))
+    _show_calibration(result)
     data = read_data(EXAMPLE / "test.npz", artifact.config, labelled=True)
     with edgefuse.load(artifact) as runtime:
         _show_decisions(runtime, data.columns, data.labels)
-        _show_dropouts(runtime, data.columns, data.labels)
+        _show_sensors(result)
+        show.say(f"With no sensor at all, the action is {runtime.decide({}).action}.", "dim")
     if report:
         show.say(f"\nWrote {result.report(report)}.")
     show.say(
@@ -58,46 +44,39 @@ def command(report: str | None) -> None:
     )
 
 
-def _show_decisions(runtime: Runtime, readings: dict[str, Any], labels: Any) -> None:
-    from edgefuse.report.tables import Table, number, percent
-
-    names, rows = list(runtime.artifact.config.signals), []
-    for row in range(len(labels) // 10, len(labels), len(labels) // 5):
-        d = runtime.decide({name: column[row] for name, column in readings.items()})
-        label = str(d.label) + ("" if d.label == runtime.classes[labels[row]] else " (wrong)")
-        rows.append(
-            [
-                label,
-                d.action,
-                percent(d.confidence),
-                *(number(d.contributions.get(n), "+.1f") for n in names),
-            ]
-        )
-    note = "Each signal's figure is the log-odds that it adds for the label, against the runner-up."
-    show.table(Table("A few decisions", ["Label", "Action", "Sure", *names], rows, note, n_names=2))
-
-
-def _show_dropouts(runtime: Runtime, readings: dict[str, Any], labels: Any) -> None:
+def _show_calibration(result: EvaluationReport) -> None:
     from edgefuse.report.tables import Table, percent
 
-    config, rows, everything = runtime.artifact.config, [], runtime.decide_batch(readings)
-    for lost in (None, *readings) if len(readings) > 1 else (None,):
-        many = everything.without(n for n in config.signals if lost in config.readings_of(n))
-        if many.used.any():
-            right, acted = many.label_indexes == labels, many.actions == "act"
-            figures = (
-                right.mean(),
-                many.confidences.mean(),
-                acted.mean(),
-                right[acted].mean() if acted.any() else None,
-            )
-            rows.append([f"no {lost}" if lost else "all", *map(percent, figures)])
-    note = f"With no sensor at all, the action is {runtime.decide({}).action}."
-    show.table(
-        Table(
-            "When a sensor drops out",
-            ["Sensors", "Right", "Claims", "Acts on", "Right when acting"],
-            rows,
-            note,
-        )
-    )
+    stages = {name: (s.raw, s.calibrated) for name, s in result.signals.items()}
+    stages["all, fused"] = (result.uncalibrated, result.fused)
+    rows = [
+        [name, *map(percent, (after.accuracy, before.confidence, after.confidence))]
+        for name, (before, after) in stages.items()
+        if before and after
+    ]
+    title = f"On {result.fused.n_rows:,} windows from {result.n_groups} new people"
+    headings = ["Model", "Is right", "Claims, uncalibrated", "Claims, calibrated"]
+    show.table(Table(title, headings, rows, result.verdict[0]))
+
+
+def _show_decisions(runtime: Runtime, readings: dict[str, Any], labels: Any) -> None:
+    from edgefuse.report.tables import Table
+
+    rows = []
+    for row in range(len(labels) // 10, len(labels), len(labels) // 5):
+        d = runtime.decide({name: column[row] for name, column in readings.items()})
+        rows.append([runtime.classes[labels[row]], str(d.label), d.action, f"{d.confidence:.1%}"])
+    headings = ["Exercise", "Label given", "Action", "Confidence"]
+    show.table(Table("A few decisions", headings, rows, n_names=3))
+
+
+def _show_sensors(result: EvaluationReport) -> None:
+    from edgefuse.report.outcomes import sensor_states
+    from edgefuse.report.tables import Table
+
+    rows = [
+        [name, *(f"{x:.1%}" for x in (t.acted - t.acted_wrongly, t.acted_wrongly, 1 - t.acted))]
+        for name, t in sensor_states(result).items()
+    ]
+    headings = ["Sensors", "Acts rightly", "Acts wrongly", "Leaves to a person"]
+    show.table(Table("When a sensor is absent, or breaks", headings, rows))

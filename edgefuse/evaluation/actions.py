@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from edgefuse.config.spec import Costs, DecisionSpec
-from edgefuse.evaluation.answers import ACTIONS, Answers, split_by
+from edgefuse.evaluation.answers import ACTIONS, Answers, split_by, split_by_name
 from edgefuse.evaluation.intervals import widening
 from edgefuse.evaluation.result import Actions, Mistake, Promise
 from edgefuse.evaluation.trial import Trial
 from edgefuse.fitting.rows import worst_group
 
 _MOST_MISTAKES, _MOST_CLASSES = 10, 100
+ROUND_THRESHOLDS = (0.999, 0.99, 0.95, 0.9, 0.8, 0.6, 0.0)
 
 
 def summarise_actions(trial: Trial, answers: Answers) -> Actions:
@@ -119,17 +120,22 @@ def _costs(costs: Costs, classes: tuple[str, ...], answers: Answers) -> np.ndarr
 
 
 def _promises(trial: Trial, answers: Answers) -> list[Promise]:
-    tests = [
-        (name + f" in task {task!r}" * bool(task), limit, np.flatnonzero(own & among))
-        for task, own, rule in _rules(trial, answers)
-        for name, limit, among in _limits(rule, trial.classes, answers)
-    ]
-    promises = []
-    for name, limit, among in tests:
-        if len(among):
-            rate, (low, high) = answers.truth.resampler.rate(answers.acted_wrongly, among)
+    """Test each limit on all the rows, and list the sites too at which it is exceeded."""
+    truth, wrong = answers.truth, answers.acted_wrongly
+    sites = split_by_name(trial.rows.site, truth)
+    tests: list[tuple[str, str | None, float, np.ndarray]] = []
+    for task, own, rule in _rules(trial, answers):
+        for name, limit, among in _limits(rule, trial.classes, answers):
+            name, among = name + f" in task {task!r}" * bool(task), among & own
+            tests.append((name, None, limit, np.flatnonzero(among)))
+            for site, rows in sites.items() if len(sites) > 1 else ():
+                tests.append((name, site, limit, rows[among[rows]]))
+    promises, tests = [], [test for test in tests if len(test[-1])]
+    for name, place, limit, among in tests:
+        if place is None or truth.resampler.average(wrong, among) > limit:
+            rate, (low, high) = truth.resampler.rate(wrong, among)
             is_broken = rate - (rate - low) * widening(len(tests)) > limit
-            promises.append(Promise(name, limit, rate, (low, high), is_broken))
+            promises.append(Promise(name, place, limit, rate, (low, high), is_broken))
     return promises
 
 
@@ -158,7 +164,7 @@ def _limits(
 
 
 def _threshold_curve(answers: Answers) -> list[tuple[float, float, float]]:
-    """Return (threshold, share acted on, error among those) at up to 100 thresholds."""
+    """Return (threshold, share acted on, error among those) at about 100 thresholds."""
     labelled, weights = np.flatnonzero(answers.labels >= 0), answers.truth.weights
     if not len(labelled):
         return []
@@ -166,6 +172,9 @@ def _threshold_curve(answers: Answers) -> list[tuple[float, float, float]]:
     mass, errors = (
         np.bincount(index, (weights * x)[labelled]).cumsum() for x in (1, ~answers.right)
     )
-    kept = np.unique(np.searchsorted(mass, np.linspace(0, mass[-1], 100)))
+    # Where mistakes are rare, even steps in the share acted on would pass over all of them.
+    steps = [np.searchsorted(x, np.linspace(0, x[-1], 50)) for x in (mass, errors)]
+    round_ones = np.searchsorted(levels, np.negative(ROUND_THRESHOLDS), "right") - 1
+    kept = np.unique(np.concatenate((*steps, round_ones.clip(0))))
     columns = (-levels, mass / weights.sum(), errors / mass)
     return list(zip(*(column[kept].tolist() for column in columns), strict=True))

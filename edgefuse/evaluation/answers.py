@@ -94,6 +94,11 @@ class Truth:
         return self.values if self.columns is None else np.where(self.values, self.columns, -1)
 
     @cached_property
+    def by_column(self) -> dict[int, np.ndarray]:
+        """With several labels, each class's answers."""
+        return {} if self.columns is None else split_by(self.columns)
+
+    @cached_property
     def weights(self) -> np.ndarray:
         """Float (answers,). Under a prior, importance weights: each class gets its own share."""
         if self.prior is None:

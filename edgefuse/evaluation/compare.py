@@ -115,11 +115,10 @@ def compare_runtimes(
             if name in kept
         }
 
-    def by_class(classes: np.ndarray) -> dict[str, Changes]:
-        return parts({pair.classes[k]: own for k, own in split_by(classes).items() if k >= 0})
-
     overall, sites = _changes(pair.old, pair.new, costs), parts(split_by_name(rows.site, truth))
-    where_true = by_class(truth.classes)
+    where_true = parts(
+        {pair.classes[k]: own for k, own in split_by(truth.classes).items() if k >= 0}
+    )
     return Comparison(
         old.artifact.id,
         new.artifact.id,
@@ -128,7 +127,9 @@ def compare_runtimes(
         list(pair.notes()),
         overall,
         sites,
-        where_true if truth.columns is None else by_class(truth.columns),
+        where_true
+        if truth.columns is None
+        else parts({pair.classes[k]: own for k, own in truth.by_column.items()}),
         *_changed_rows(pair),
     )
 
@@ -191,7 +192,7 @@ def _overall_harm(c: Changes) -> Iterator[str]:
     loss, error, acted = c.log_loss, c.error, c.acted
     margin = max(_LEAST_NATS, _LOSS_SHARE * loss.old)
     if loss.rose(margin):
-        yield f"log loss rises from {loss.old:.3f} to {loss.new:.3f}"
+        yield f"log loss rises from {loss.old:.3g} to {loss.new:.3g}"
     if c.cost is not None:  # the user's own prices settle any trade of errors for questions
         if c.cost.rose(_LOSS_SHARE * c.cost.old):
             yield f"the mean cost rises from {c.cost.old:.3g} to {c.cost.new:.3g}"
@@ -199,7 +200,7 @@ def _overall_harm(c: Changes) -> Iterator[str]:
     # Better probabilities may rightly act more and err a little more, or the reverse.
     is_sharper = error is not None and loss.fell(margin)
     if error and error.rose((max if is_sharper else min)(_WRONG_POINTS, error.old)):
-        yield f"{error.new:.1%} of its actions are wrong, against {error.old:.1%}"
+        yield f"{error.new:.2%} of its actions are wrong, against {error.old:.2%}"
     if acted.fell(_ACTED_POINTS) and not (is_sharper or (error and error.fell(0))):
         yield f"it acts on {acted.new:.1%} of rows, against {acted.old:.1%}, and no more safely"
 
@@ -214,7 +215,7 @@ def _local_harm(
     for name, c in sites.items() if len(sites) > 1 else ():
         loss = c.log_loss
         if loss.rose(max(_LEAST_NATS, _SITE_LOSS_SHARE * loss.old), len(sites)):
-            yield f"at {name!r}, log loss rises from {loss.old:.3f} to {loss.new:.3f}"
+            yield f"at {name!r}, log loss rises from {loss.old:.3g} to {loss.new:.3g}"
     for name, c in classes.items():
         missed, right = c.acted_wrongly, c.accuracy
         if name in interest and missed.rose(_ESCAPE_POINTS, len(interest)):

@@ -14,11 +14,12 @@ from edgefuse.evaluation.intervals import Resampler, wilson
 from edgefuse.evaluation.result import Detection, Interval
 
 _DOMINANT = 0.8  # the share from which one class is the normal case, and the others are findings
+_NORMAL_NAMES = ("good", "ok", "pass", "normal", "healthy", "benign", "negative")
 _CURVE_POINTS = 64
 
 
 def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = None) -> list[int]:
-    """Return those named; else those that the rule guards, the rare ones, or the second of two."""
+    """Return those named; else all but the normal one, the guarded ones, or the second of two."""
     config, classes = artifact.config, artifact.config.classes
     if named:
         names = [str(name) for name in named] if isinstance(named, list | tuple) else [str(named)]
@@ -37,22 +38,24 @@ def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = 
     found = [k for k, name in enumerate(classes) if name in guarded]
     if config.multi_label:
         return found
-    normal = int(artifact.fuser.log_prior.argmax())
-    share = np.exp(artifact.fuser.log_prior[normal])
-    if share >= _DOMINANT and normal not in found and config.unknown is None:
+    by_name = [k for k, name in enumerate(classes) if name.casefold() in _NORMAL_NAMES]
+    normal = by_name[0] if len(by_name) == 1 else int(artifact.fuser.prior.argmax())
+    is_normal = len(by_name) == 1 or artifact.fuser.prior[normal] >= _DOMINANT
+    if is_normal and normal not in found and config.unknown is None:
         return [k for k in range(len(classes)) if k != normal]
     if len(found) == len(classes):
         found.remove(normal)
     return found or [1] * (len(classes) == 2)
 
 
-def detect(answers: Answers, classes: Sequence[int]) -> Detection:
+def detect(answers: Answers, classes: list[int]) -> Detection:
     """Score some classes, taken as one, against the rest. With several labels, give just one."""
+    declared = None if (prior := answers.truth.prior) is None else float(prior[classes].sum())
     if answers.truth.columns is not None:
-        answers, classes = answers.take(answers.truth.columns == classes[0]), [1]
+        answers, classes = answers.take(answers.truth.by_column.get(classes[0], np.arange(0))), [1]
     truth, resampler = answers.truth, answers.truth.resampler
     is_positive, flagged = np.isin(truth.values, classes), np.isin(answers.labels, classes)
-    share = resampler.average(is_positive) if len(truth) else 0.0
+    share = declared or (resampler.average(is_positive) if len(truth) else 0.0)
     found: dict[str, tuple[float, Interval]] = {}
     for name, hits, among, scale in (
         ("sensitivity", flagged, is_positive, 1),
@@ -73,9 +76,12 @@ def detect(answers: Answers, classes: Sequence[int]) -> Detection:
         ranking = metrics.ranking(chance, is_positive, truth.weights)
         curve = _thinned(ranking)
         found |= _areas(ranking, chance, is_positive, resampler)
-        if truth.prior is not None:
+    if declared:
+        counted = {name: found.pop(name)[0] for name in ("ppv", "npv") if name in found}
+        if curve:
             bounds = _predictive_values(found["sensitivity"][1], found["specificity"][1], share)
-            found |= {name: (found[name][0], bounds[name]) for name in bounds if name in found}
+            for name, value in counted.items():
+                found[name] = value, (min(bounds[name][0], value), max(bounds[name][1], value))
     return Detection(
         n_positive,
         len(truth) - n_positive,

@@ -95,7 +95,7 @@ class _Scorer:
     def __init__(self, trial: Trial, answers: Answers, interest: list[int], options: Options):
         self._trial, self._answers, self._options = trial, answers, options
         truth, self._interest = trial.truth, interest
-        self._positive = interest[0] if truth.columns is None and interest else 1
+        self._positive = interest if truth.columns is None else [1]
         self._fused = self._rows(answers.table, truth.everything)
         self._alone: dict[str, tuple[RowScores | None, RowScores]] = {}
         self.labels_alone: dict[str, np.ndarray] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -15,9 +14,9 @@ from edgefuse.evaluation.answers import Answers
 from edgefuse.evaluation.intervals import widening
 from edgefuse.evaluation.result import Lift, SignalScores
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fitting.costs import time_ms
-from edgefuse.fusion.outputs import any_in_row
+from edgefuse.fitting.costs import RunCosts
 from edgefuse.runtime import Runtime
+from edgefuse.runtime.graph import models_of
 
 Measured = Mapping[str, tuple[float, float | None, float | None]]  # by signal: ms, MB and mJ
 _LEAST_ROWS, _LEAST_POSITIVES = 50, 10
@@ -47,24 +46,34 @@ def lift_table(
 ) -> dict[str, Lift]:
     """Return each signal's lift. `sample` is as many of the rows as fit in memory at once."""
     config, truth = trial.artifact.config, trial.truth
-    names, prices = list(config.signals), _prices(runtime, measured)
-    spending = np.array([(ms or 0, energy_mj or 0) for ms, _, energy_mj in prices])
-    # Signals that share a model share one run of it.
-    sharers = [[s.index for s in runtime.signals if s.node is node] for node in runtime.nodes]
+    names, profiled_ms = list(config.signals), {name: ms for name, (ms, _, _) in measured.items()}
+    runs = RunCosts.of(config, models_of(runtime.signals), profiled_ms)
+    # (runs, 3): the ms, MB and mJ of each, however many signals share it; 0 if unknown.
+    prices = np.zeros((len(runs.ms), 3))
+    for run, sharers in enumerate(runs.names):
+        known = [[x or 0 for x in measured[name]] for name in sharers if name in measured]
+        prices[run] = np.max(known or [[0, 0, 0]], axis=0)
+    prices[:, 0] = runs.ms
 
     def without(hidden: frozenset[int]) -> _Run:
-        batch = trial.with_only(np.array([s not in hidden for s in range(len(names))]))
-        answers, spent = trial.answers(batch), np.zeros(2)
-        for own in sharers:
-            ran = truth.resampler.average(truth.pick(any_in_row(batch.used[:, own])))
-            spent += ran * spending[own].max(axis=0)
-        return _Run(answers, answer_costs(trial, answers), *spent.tolist())
+        keep = np.array([s not in hidden for s in range(len(names))])
+        batch = trial.with_only(keep)
+        answers, tried = (
+            trial.answers(batch),
+            keep if batch.skipped is None else keep & ~batch.skipped,
+        )
+        ms = energy_mj = 0.0
+        if prices.any():
+            ran = (batch.used @ runs.needs) | (runs.is_gate & (tried @ runs.needs))
+            ms, _, energy_mj = (
+                truth.weights @ ran[truth.rows] @ prices / truth.weights.sum()
+            ).tolist()
+        return _Run(answers, answer_costs(trial, answers), ms, energy_mj)
 
     found = {}
     lifts = _cut_in_turn(config, without, interest)
-    for name, lift, (ms, memory_mb, energy_mj), like in zip(
-        names, lifts, prices, _restatements(sample), strict=True
-    ):
+    for name, lift, own, like in zip(names, lifts, runs.needs, _restatements(sample), strict=True):
+        ms, memory_mb, energy_mj = (x or None for x in (own @ prices).tolist())
         scores, cost = alone[name].calibrated, config.signals[name].cost
         found[name] = replace(
             lift,
@@ -78,21 +87,6 @@ def lift_table(
             energy_mj=energy_mj,
         )
     return found
-
-
-def _prices(runtime: Runtime, measured: Measured) -> list[tuple[float | None, ...]]:
-    """Return each signal's ms, MB and mJ: as profiled, else as declared, else as timed here."""
-    timed = cache(time_ms)
-    models = {signal.name: signal.model for signal in runtime.signals if signal.model}
-    return [
-        measured.get(name)
-        or (
-            timed(models[name]) if name in models and spec.cost.ms is None else spec.cost.ms,
-            None,
-            None,
-        )
-        for name, spec in runtime.artifact.config.signals.items()
-    ]
 
 
 def _cut_in_turn(

@@ -44,8 +44,8 @@ class Scores:
     ece_limit : what they would stay under 95% of the time
     intervals : by the name of each score
     reliability : the bins behind ECE and MCE
-    curve : bins joined so that they rise. With two classes, or several labels, they are of the
-        class's probability from 0 to 1
+    curve : bins joined so that they rise. For a yes-or-no question they are of the probability
+        of yes, from 0 to 1
     """
 
     n_rows: int
@@ -173,9 +173,13 @@ class Standing:
 
 @dataclass
 class Promise:
-    """A limit that the rule sets, such as `max_error`, and what these rows show."""
+    """A limit that the rule sets, such as `max_error`, and what these rows show.
+
+    `site` is None for all the rows. It is `broken` if chance cannot explain the excess.
+    """
 
     name: str
+    site: str | None
     limit: float
     observed: float
     interval: Interval
@@ -286,8 +290,8 @@ class Evaluation:
 
     @property
     def is_binary(self) -> bool:
-        """Whether each curve is of a class's own probability."""
-        return self.multi_label or len(self.classes) == 2
+        """Whether the question is yes or no, so that each curve is of the probability of yes."""
+        return self.multi_label or len(self.interest) == len(self.classes) - 1
 
     @property
     def too_sure(self) -> Bin | None:

@@ -22,8 +22,8 @@ class RowScores:
     Attributes
     ----------
     given : the answers that count
-    chance, came_true : what the reliability curve shows. With two classes it is the probability
-        of the one of interest, and otherwise that of the likeliest
+    chance, came_true : what the reliability curve shows. It is the probability of the `positive`
+        classes together if that leaves one other, and otherwise that of the likeliest
     """
 
     confidence: np.ndarray
@@ -37,18 +37,18 @@ class RowScores:
 
     @classmethod
     def of(
-        cls, table: np.ndarray, values: np.ndarray, given: np.ndarray, positive: int
+        cls, table: np.ndarray, values: np.ndarray, given: np.ndarray, positive: list[int]
     ) -> RowScores:
         confidence, right = table.max(axis=1), table.argmax(axis=1) == values
-        is_binary = table.shape[1] == 2
+        is_binary = table.shape[1] == len(positive) + 1
         return cls(
             confidence,
             right,
             metrics.row_log_loss(table, values).astype(np.float32),
             metrics.row_brier(table, values).astype(np.float32),
             given,
-            table[:, positive].copy() if is_binary else confidence,
-            values == positive if is_binary else right,
+            table[:, positive].sum(axis=1).clip(0, 1) if is_binary else confidence,
+            np.isin(values, positive) if is_binary else right,
             is_binary,
         )
 

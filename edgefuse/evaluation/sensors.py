@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -95,32 +96,30 @@ def _with_fault(trial: Trial, runtime: Runtime | None, reading: str, fault: str)
     """Return outputs that are right for the reading's signals; None if the fault does not apply."""
     config, outputs, data = trial.artifact.config, trial.rows.outputs, trial.data
     takers, rng = _takers(trial, reading), np.random.default_rng(0)
-    specs = {
-        name: spec
-        for (name, spec), takes in zip(config.signals.items(), takers, strict=True)
-        if takes
-    }
+    specs = {name: config.signals[name] for name in compress(config.signals, takers)}
     needed = {other for name in specs for other in config.readings_of(name)}
+    # Where the same reading always gives the same outputs, no model need run on it twice.
     is_plain = len(needed) == 1 and not any(spec.keep_state for spec in specs.values())
-    can_run = runtime is not None and data is not None and reading in data.columns
-    # Where the same reading always gives the same outputs, they are moved and no model runs.
-    if fault in ("frozen", "shuffled") and (is_plain or not can_run):
-        first = any_in_row(outputs.present[:, takers]).argmax()
-        n_rows = outputs.n_rows
-        return outputs.take(
-            np.full(n_rows, first) if fault == "frozen" else rng.permutation(n_rows)
-        )
-    if runtime is None or data is None or not can_run:
+    column = None if runtime is None or data is None else data.columns.get(reading)
+    if fault in ("frozen", "shuffled"):
+        # Drawn by weight, so that a broken sensor does not report an enriched file's mix.
+        chances = np.bincount(trial.truth.rows, trial.truth.weights)
+        chances *= any_in_row(outputs.present[:, takers])
+        donors = rng.choice(outputs.n_rows, outputs.n_rows, p=chances / chances.sum())
+        donors = np.full_like(donors, donors[0]) if fault == "frozen" else donors
+        if is_plain or column is None:
+            return outputs.take(donors)
+        column = column[donors]
+    elif column is not None and not any(spec.traits.is_category for spec in specs.values()):
+        column = broken(column[:1] if is_plain and fault == "zero" else column, fault, rng)
+    else:
         return None
-    if is_once := is_plain and fault == "zero":
-        data = data.take(slice(1))
-    is_scaled = fault in ("zero", "x10")
-    column = broken(data.columns[reading], fault, rng)
-    if column is None or (is_scaled and any(spec.traits.is_category for spec in specs.values())):
+    if column is None or runtime is None or data is None:
         return None
+    data = data.take(slice(len(column)))
     columns = {name: x for name, x in data.columns.items() if name in needed} | {reading: column}
     found = runtime.outputs_on(replace(data, columns=columns))
-    return found.take(np.zeros(outputs.n_rows, np.intp)) if is_once else found
+    return found.take(np.arange(outputs.n_rows) % len(column))
 
 
 def _merged(healthy: Outputs, faulty: Outputs, takers: np.ndarray) -> Outputs:

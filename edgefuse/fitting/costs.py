@@ -21,11 +21,13 @@ class RunCosts:
     ms : float (runs,)
     needs : bool (signals, runs)
     is_gate : bool (runs,), a crop's detector. It runs even where its signal ends up missing
+    names : by run, the signals and crops that share it
     """
 
     ms: np.ndarray
     needs: np.ndarray
     is_gate: np.ndarray
+    names: list[list[str]]
 
     @classmethod
     def of(
@@ -49,7 +51,7 @@ class RunCosts:
             for name in config.signals
         ]
         is_gate = [not config.signals.keys() >= set(names) for names in users.values()]
-        return cls(np.array(ms), np.array(needs), np.array(is_gate))
+        return cls(np.array(ms), np.array(needs), np.array(is_gate), list(users.values()))
 
     def spent(self, present: np.ndarray, signals: Collection[int]) -> np.ndarray:
         """Return ms (rows,) for these signals, given where each is `present` (rows, signals)."""

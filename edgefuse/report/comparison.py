@@ -8,11 +8,11 @@ from typing import Any
 from edgefuse.evaluation.compare import Change, Changes, Comparison
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
 from edgefuse.report.page import Picture, Report
-from edgefuse.report.tables import Table, ranged
+from edgefuse.report.tables import Table, number, ranged
 
-_MOST_ROWS = 20
+_MOST_ROWS, _MOST_REGRESSIONS = 20, 6
 _MEASURES = {
-    "log_loss": ("Log loss", ".3f"),
+    "log_loss": ("Log loss", ".4f"),
     "accuracy": ("Right", ".1%"),
     "acted": ("Acts on", ".1%"),
     "acted_wrongly": ("Acts wrongly", ".1%"),
@@ -26,27 +26,30 @@ class ComparisonReport(Report, Comparison):
 
     @property
     def verdict(self) -> list[str]:
-        loss = self.overall.log_loss
-        figures = (
-            f"log loss goes from {loss.old:.3f} to {loss.new:.3f} on {self.overall.n_rows:,} rows"
-        )
+        loss, n_rows = self.overall.log_loss, self.overall.n_rows
+        figures = f"log loss goes from {loss.old:.3g} to {loss.new:.3g}"
         if self.worse:
-            first = f"The new artifact is clearly worse: {'; '.join(self.regressions[:6])}."
+            lines = [f"The new artifact is clearly worse: {self.regressions[0]}."]
+            lines += [f"Also, {harm}." for harm in self.regressions[1:_MOST_REGRESSIONS]]
         elif self.better:
-            first = f"The new artifact is clearly better: {figures}."
+            lines = [f"The new artifact is clearly better: {figures}."]
         else:
-            first = f"These rows show no clear gain or harm: {figures}."
-        return [first, f"The action changes on {self.n_changed:,} of them.", *self.notes]
+            lines = [f"These rows show no clear gain or harm: {figures}."]
+        return [
+            *lines,
+            f"The action changes on {self.n_changed:,} of {n_rows:,} rows.",
+            *self.notes,
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "worse": self.worse, "better": self.better, **asdict(self)}
 
     def heading(self) -> tuple[str, bool, list[str]]:
-        return f"{self.old} against {self.new}, on {self.data}", not self.worse, self.verdict
+        return f"New artifact against old, on {self.data}", not self.worse, self.verdict
 
     def sections(self) -> list[Table | Picture]:
         overall = [
-            [name, format(c.old, form), format(c.new, form), _difference(c, form)]
+            [name, number(c.old, form), number(c.new, form), _difference(c, form)]
             for key, (name, form) in _MEASURES.items()
             if (c := getattr(self.overall, key))
         ]
@@ -54,8 +57,11 @@ class ComparisonReport(Report, Comparison):
             [c.row, c.true, f"{c.old_action}: {c.old_label}", f"{c.new_action}: {c.new_label}"]
             for c in self.changed[:_MOST_ROWS]
         ]
-        note = "New minus old, on the same rows. Brackets hold paired 95% intervals."
-        shown = f"New mistakes first. The JSON lists {len(self.changed):,}."
+        note = (
+            f"Old is {self.old}, and new is {self.new}. Each change is new minus old on the same "
+            "rows, with its 95% interval. Log loss punishes sure mistakes; lower is better."
+        )
+        shown = f"New mistakes first. --json lists {len(self.changed):,}."
         tables = [
             Table("Overall", ["Measure", "Old", "New", "Change"], overall, note),
             _part_table("site", self.sites),
@@ -95,7 +101,7 @@ def _part_table(kind: str, parts: dict[str, Changes]) -> Table:
         [name, f"{c.n_rows:,}", *(_difference(getattr(c, key), _MEASURES[key][1]) for key in keys)]
         for name, c in shown.items()
     ]
-    note = f"The {_MOST_ROWS} that fare worst; the JSON has more." * (len(parts) > _MOST_ROWS)
+    note = f"The {_MOST_ROWS} that fare worst; --json gives more." * (len(parts) > _MOST_ROWS)
     headings = [kind.title(), "Rows", *(_MEASURES[key][0] for key in keys)]
     return Table(f"Changes by {kind}", headings, rows, note)
 

@@ -8,7 +8,7 @@ from typing import Any
 from edgefuse.evaluation.result import Evaluation
 from edgefuse.report import diagrams, outcomes, scores
 from edgefuse.report.page import Picture, Report
-from edgefuse.report.tables import Table, percent
+from edgefuse.report.tables import Table
 from edgefuse.report.verdict import conclude
 
 
@@ -27,43 +27,37 @@ class EvaluationReport(Report, Evaluation):
         return f"Evaluation on {self.data}", self.trustworthy, self.verdict
 
     def cards(self) -> list[tuple[str, str, str]]:
-        fused, actions = self.fused, self.actions
-        return outcomes.cards(self) or [
-            (percent(fused.accuracy), "right", outcomes.span(fused.intervals["accuracy"])),
-            (percent(fused.confidence), "claimed, on average", ""),
-            (percent(actions.shares["act"]), "acted on", "the rest go to a person"),
-            (percent(actions.error), "of actions wrong", outcomes.span(actions.interval)),
-        ]
+        return outcomes.cards(self)
 
     def sections(self) -> list[Table | Picture]:
         together, *each = diagrams.reliability_panels(self)
         stages = (("before", self.uncalibrated), ("after", self.fused))
         curves = outcomes.curves(self)
         sections = [
+            *outcomes.detection_tables(self),
+            outcomes.promise_table(self),
+            curves
+            and Picture(
+                "Finding more, against false alarms",
+                lambda: diagrams.detection_figures(curves),
+                "Each curve shows what any threshold would give, and its dot the one in use. "
+                "Precision is the best at that recall or more.",
+            ),
             Picture(
                 "Does 90% mean 90%?",
                 lambda: [
                     diagrams.reliability_figure(self, [together]),
                     diagrams.threshold_figure(self),
                 ],
-                "On the dashed line, it does. Larger dots hold more rows, and the band is a 95% "
-                "interval. Neighbouring dots are joined until the curve rises.",
+                "It does where the dots lie on the dashed line. Larger dots hold more rows, and "
+                "bars are 95% intervals. Neighbouring dots are merged until the curve rises.",
                 [diagrams.text_diagram(f"Reliability {n} calibration", s) for n, s in stages if s],
             ),
-            *outcomes.detection_tables(self),
-            curves
-            and Picture(
-                "Finding more, against false alarms",
-                lambda: diagrams.detection_figures(curves),
-                "Each curve shows what any threshold would give, and its dot the labels given now. "
-                "Precision is the best at that recall or more.",
-            ),
-            outcomes.promise_table(self),
             outcomes.confusion_table(self),
             outcomes.mistake_table(self),
             outcomes.sensor_table(self),
             scores.threshold_table(self),
-            scores.lift_table(self),
+            *scores.lift_tables(self),
             each
             and Picture(
                 "Each signal alone", lambda: [diagrams.reliability_figure(self, [p]) for p in each]

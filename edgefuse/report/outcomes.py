@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from edgefuse.data.dataset import listed
-from edgefuse.evaluation.result import Detection, Evaluation, Interval
+from edgefuse.evaluation.result import Detection, Evaluation, Interval, Trouble
+from edgefuse.evaluation.sensors import WORKING
 from edgefuse.report.figures import BLUE, ORANGE
 from edgefuse.report.tables import Table, number, percent, ranged
+from edgefuse.report.verdict import STATES
 
-_MOST_CLASSES, _MOST_CURVES, _MOST_IN_A_MATRIX = 100, 24, 20
+_MOST_ROWS, _MOST_CURVES, _MOST_IN_A_MATRIX = 30, 18, 20
 # By field of `Detection`: its heading, its format, and what it means.
 _QUALITY = {
-    "sensitivity": ("Sensitivity", ".1%", "of real cases, those labelled so"),
-    "specificity": ("Specificity", ".1%", "of the others, those labelled as others"),
-    "ppv": ("PPV", ".1%", "positive predictive value: of flags, those that are right"),
-    "npv": ("NPV", ".1%", "negative predictive value: of clearances, those that are right"),
+    "sensitivity": ("Sensitivity", ".1%", "the share of real cases that are flagged"),
+    "specificity": ("Specificity", ".1%", "the share of other rows that are cleared"),
+    "ppv": ("PPV", ".1%", "positive predictive value, the share of flags that are right"),
+    "npv": ("NPV", ".1%", "negative predictive value, the share of clearances that are right"),
     "auroc": ("AUROC", ".3f", "the chance that a real case scores above another row"),
-    "average_precision": ("Average precision", ".3f", "the area under precision and recall"),
 }
 _PER_1000 = {
-    "escapes_per_1000": ("Escapes", ".2f", "real cases acted on as something else"),
-    "false_rejects_per_1000": ("False rejects", ".2f", "others acted on as real cases"),
-    "questions_per_1000": ("Questions", ".1f", "rows left to a person, whatever their label"),
+    "escapes_per_1000": ("Escapes", ".2f", "real cases that are cleared with no person asked"),
+    "false_rejects_per_1000": ("False rejects", ".2f", "other rows flagged with no person asked"),
+    "questions_per_1000": ("Questions", ".1f", "rows left to a person"),
 }
+_ANY = "any of these"
 
 
 def span(interval: Interval | None, form: str = ".1%") -> str:
@@ -29,9 +31,26 @@ def span(interval: Interval | None, form: str = ".1%") -> str:
 
 
 def cards(result: Evaluation) -> list[tuple[str, str, str]]:
-    if (found := result.of_interest) is None:
-        return []
-    shown = {"caught": ("of real cases caught", ".1%")} | {
+    """Return the four numbers that head the page."""
+    fused, actions, found = result.fused, result.actions, result.of_interest
+    if found is None:
+        first = (percent(fused.accuracy), "right", span(fused.intervals["accuracy"]))
+        second = (percent(fused.confidence), "claimed, on average", "")
+        areas = [d.auroc for d in result.detection.values() if d.auroc is not None]
+        if result.multi_label and areas:
+            extremes = f"from {min(areas):.2f} to {max(areas):.2f}"
+            second = (
+                f"{sum(areas) / len(areas):.3f}",
+                f"mean AUROC of {len(areas)} labels",
+                extremes,
+            )
+        return [
+            first,
+            second,
+            (percent(actions.shares["act"]), "acted on", "the rest go to a person"),
+            (percent(actions.error), "of actions wrong", span(actions.interval)),
+        ]
+    shown = {"caught": ("of real cases flagged or asked about", ".1%")} | {
         key: (f"{heading.lower()} per 1,000", form) for key, (heading, form, _) in _PER_1000.items()
     }
     return [
@@ -44,62 +63,62 @@ def cards(result: Evaluation) -> list[tuple[str, str, str]]:
 def curves(result: Evaluation) -> dict[str, Detection]:
     """Return those to draw: the classes of interest, or else the commonest."""
     found = _shown(result, result.detection, result.of_interest)
-    ranked = sorted(found, key=lambda name: (name not in result.interest, -found[name].n_positive))
-    return {name: d for name, d in found.items() if d.curve and name in ranked[:_MOST_CURVES]}
+    return _most_cases({n: d for n, d in found.items() if d.curve}, result.interest, _MOST_CURVES)
 
 
 def detection_tables(result: Evaluation) -> list[Table]:
     """Return how well each class that matters is found, overall and by site."""
     shown = _shown(result, result.detection, result.of_interest)
-    mix = "at the declared prior" if result.reweighted else "in the mix of these rows"
-    by_site = {
-        site if len(shown) == 1 else f"{name} at {site}": found
-        for site, part in (result.sites if len(result.sites) > 1 else {}).items()
-        for name, found in _shown(result, part.detection, part.of_interest).items()
-    }
+    mix = "expected in use" if result.reweighted else "of these rows"
+    basis = f"Figures are for the mix of classes {mix}, with 95% intervals."
+    by_site: dict[str, Detection] = {}
+    for site, part in result.sites.items() if len(result.sites) > 1 else ():
+        if part.of_interest is not None:
+            by_site[site] = part.of_interest
+        elif result.multi_label:
+            by_site |= {f"{name} at {site}": found for name, found in part.detection.items()}
     tables = []
     if len(shown) == 1 and (found := result.of_interest):
         rows = [
             [f"{heading}{' per 1,000' * (key in _PER_1000)}", meaning, _cell(found, key)]
             for key, (heading, _, meaning) in (_QUALITY | _PER_1000).items()
         ]
-        note = (
-            f"{found.n_positive:,} real cases and {found.n_negative:,} others. Figures are {mix}, "
-            f"where {found.prevalence:.2%} are real cases. Brackets hold 95% intervals."
-        )
+        note = f"{found.n_positive:,} real cases and {found.n_negative:,} other rows. {basis}"
         title = f"Finding {listed(result.interest)}"
         tables.append(Table(title, ["Measure", "Meaning", "Value"], rows, note, n_names=2))
         shown = {}
+    by_site = dict(sorted(by_site.items()))
     for where, heading, each in (("", "Class", shown), (", by site", "Site", by_site)):
-        for title, columns in (
-            (f"Cases found{where}", _QUALITY),
-            (f"Per 1,000 rows{where}", _PER_1000),
-        ):
-            rows = [
-                [name, f"{found.n_positive:,}", *(_cell(found, key) for key in columns)]
-                for name, found in list(each.items())[:_MOST_CLASSES]
-            ]
+        listing = _most_cases(each, result.interest, _MOST_ROWS)
+        for title, columns in (("Cases found", _QUALITY), ("Per 1,000 rows", _PER_1000)):
+            rows = [[name, *(_cell(d, key) for key in columns)] for name, d in listing.items()]
+            headings = [heading, *(name for name, _, _ in columns.values())]
+            if columns is _QUALITY:
+                headings.insert(1, "Real cases")
+                for row, d in zip(rows, listing.values(), strict=True):
+                    row.insert(1, f"{d.n_positive:,}")
             note = " ".join(f"{name}: {meaning}." for name, _, meaning in columns.values())
-            note = f"{note * (not where)} Figures are {mix}. Brackets hold 95% intervals.".strip()
-            note += f" The JSON has all {len(each)}." * (len(each) > _MOST_CLASSES)
-            headings = [heading, "Cases", *(name for name, _, _ in columns.values())]
-            tables.append(Table(title, headings, rows, note))
+            note = "" if where else f"{note} {basis}"
+            if len(listing) < len(each):
+                note += f" These {len(listing)} have the most cases; --json gives {len(each)}."
+            tables.append(Table(title + where, headings, rows, note.strip()))
     return tables
 
 
 def promise_table(result: Evaluation) -> Table:
     rows = [
         [
-            p.name,
+            p.name + f", at {p.site}" * bool(p.site),
             percent(p.limit),
             ranged(p.observed, p.interval),
-            "broken" if p.broken else "kept" if p.observed <= p.limit else "within chance",
+            "broken" if p.broken else "kept" if p.observed <= p.limit else "in doubt",
         ]
-        for p in result.actions.promises
+        for p in sorted(result.actions.promises, key=lambda p: not p.broken)[:_MOST_ROWS]
     ]
     note = (
         "max_error limits the share of actions that are wrong, and max_miss the share of a class "
-        "that is acted on as something else."
+        "that is acted on as something else. One is in doubt if chance could explain the excess. "
+        "A site is listed only if it is over the limit."
     )
     return Table("The rule's promises", ["Promise", "Limit", "Here", "Verdict"], rows, note)
 
@@ -123,52 +142,65 @@ def confusion_table(result: Evaluation) -> Table:
     for i, row in enumerate(result.confusion_when_acting or []):
         for j, n_acted in enumerate(row):
             if n_acted and i != j:
-                rows[i][j + 1] += f" ({n_acted:,})"
+                rows[i][j + 1] += f" ({n_acted:,} acted)"
     note = (
-        "Counts of these rows: the truth down the side, and the label along the top. In brackets, "
-        "the mistakes that were acted on; the others went to a person."
+        "Counts of these rows: the truth down the side, and the label given along the top. A "
+        "mistake went to a person unless it is marked as acted on."
     )
     return Table("Confusion matrix", ["Really", *names[:width]], rows, note, shades=shades)
 
 
 def mistake_table(result: Evaluation) -> Table:
-    rows = [
-        [
-            m.row + (f", at {m.site}" if m.site else ""),
-            f"{m.true} taken for {m.label}"
-            + (
-                ""
-                if len(m.misled_by) in (0, len(result.signals))
-                else f", by {', '.join(m.misled_by)}"
-            ),
-            m.action,
-            percent(m.confidence),
-        ]
-        for m in result.mistakes
-    ]
+    rows = []
+    for m in result.mistakes:
+        mistake = f"{m.true} taken for {m.label}"
+        if result.multi_label:
+            mistake = f"{m.true} missed" if m.label == f"no {m.true}" else f"false {m.label}"
+        if 0 < len(m.misled_by) < len(result.signals):
+            mistake += f", by {', '.join(m.misled_by)}"
+        rows.append(
+            [m.row + f", at {m.site}" * bool(m.site), mistake, m.action, percent(m.confidence)]
+        )
     note = (
-        "Those acted on come first; then the dearest, the escapes and the surest. Where only some "
-        "signals made the mistake, they are named."
+        "Those acted on come first; then the costliest, the escapes and the surest. Where only "
+        "some signals made the mistake, they are named."
     )
     return Table("The worst mistakes", ["Where", "Mistake", "Action", "Sure"], rows, note, 3)
 
 
+def sensor_states(result: Evaluation) -> dict[str, Trouble]:
+    """Return the outcomes with all sensors working, then with each fault, named in words."""
+    return {
+        "all work" if state == WORKING else f"{name} {STATES[state]}": trouble
+        for name, states in result.sensors.items()
+        for state, trouble in states.items()
+    }
+
+
 def sensor_table(result: Evaluation) -> Table:
+    if not (troubles := sensor_states(result)):
+        return Table("", [], [])
+    usual = troubles["all work"]
+    third = "accuracy" if usual.escaped is None else "escaped"
     rows = [
-        [
-            "all working" if state == "working" else f"{name} {state}",
-            *map(percent, (t.acted, t.acted_wrongly, t.accuracy, t.confidence, t.noticed)),
-        ]
-        for i, (name, states) in enumerate(result.sensors.items())
-        for state, t in states.items()
-        if state != "working" or not i
+        [name, *map(percent, (t.acted, t.acted_wrongly, getattr(t, third), t.noticed))]
+        for name, t in troubles.items()
     ]
-    headings = ["Sensor", "Acts on", "Acts wrongly", "Right", "Claims", "Noticed"]
+    heading = "Right" if usual.escaped is None else "Cases escape"
     note = (
-        "Shares of all rows. A broken sensor goes on reporting; at best it does no more harm than "
-        "an absent one. 'Noticed' is how often it was named as suspect."
+        f"Each fault was put into {usual.n_rows:,} of the rows from the first on, so the figures "
+        "include the time taken to notice it. A broken sensor goes on reporting; at best it does "
+        "no more harm than an absent one. Noticed: the share of rows on which it was distrusted."
     )
+    headings = ["Sensors", "Acts on", "Acts wrongly", heading, "Noticed"]
     return Table("When a sensor is absent, or breaks", headings, rows, note)
+
+
+def _most_cases(each: dict[str, Detection], first: list[str], most: int) -> dict[str, Detection]:
+    kept = sorted(each, key=lambda name: (name not in (_ANY, *first), -each[name].n_positive))[
+        :most
+    ]
+    return {name: found for name, found in each.items() if name in kept}
 
 
 def _shown(
@@ -178,7 +210,7 @@ def _shown(
         return each if result.multi_label else {}
     if len(result.interest) == 1:
         return {result.interest[0]: together}
-    return {"(any of these)": together} | {n: each[n] for n in result.interest if n in each}
+    return {_ANY: together} | {n: each[n] for n in result.interest if n in each}
 
 
 def _cell(found: Detection, key: str) -> str:

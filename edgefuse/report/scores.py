@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from edgefuse.evaluation.actions import ROUND_THRESHOLDS
 from edgefuse.evaluation.result import Evaluation, Interval, Lift, Part, Scores
-from edgefuse.report.tables import Table, number, percent
+from edgefuse.report.tables import Table, number, percent, ranged
 
 _MOST_CLASSES = 30
-_HEADINGS = ["Rows", "Accuracy", "Log loss", "Brier", "ECE", "If perfect", "MCE"]
+_HEADINGS = ["Rows", "Accuracy", "Log loss", "Brier", "ECE", "ECE by chance", "MCE"]
 
 
 def score_table(result: Evaluation) -> Table:
@@ -18,8 +19,7 @@ def score_table(result: Evaluation) -> Table:
     ]
     note = (
         "Log loss and Brier punish sure mistakes; lower is better. ECE and MCE are the average and "
-        "the widest gap between claimed and real, and 'If perfect' is the ECE from chance alone. "
-        "± is half the 95% interval."
+        "the widest gap between claimed and real. ± is half the 95% interval."
     )
     return Table(
         "Scores", ["Signal", *_HEADINGS], [*rows, ["(fused)", *_scores(result.fused)]], note
@@ -34,13 +34,13 @@ def part_table(kind: str, parts: dict[str, Part]) -> Table:
 def class_table(result: Evaluation) -> Table:
     items = list(result.classes.items())
     note = (
-        "'Claimed' and 'Right' cover the rows given that label. 'Missed' were acted on as "
-        "something else."
+        "Found: the share of the class that gets its label (recall). Claimed and Right: among the "
+        "rows given that label (precision). Escapes: the share acted on as something else."
     )
     if not result.interest and not result.multi_label:
         note += " For one class's sensitivity and ROC curve, name it with --positive."
     if len(items) > _MOST_CLASSES:
-        note += f" These are the {_MOST_CLASSES} found least often; the JSON has all {len(items)}."
+        note += f" These are the {_MOST_CLASSES} found least often; --json gives all {len(items)}."
         items.sort(
             key=lambda item: (2 if item[1].recall is None else item[1].recall, -item[1].n_rows)
         )
@@ -53,37 +53,43 @@ def class_table(result: Evaluation) -> Table:
         ]
         for name, c in items[:_MOST_CLASSES]
     ]
-    headings = ["Class", "Rows", "Found", "Claimed", "Right", "Missed", "ECE"]
+    headings = ["Class", "Rows", "Found", "Claimed", "Right", "Escapes", "ECE"]
     return Table("By class", headings, rows, note)
 
 
-def lift_table(result: Evaluation) -> Table:
-    rows = [
-        [
-            name,
-            lift.verdict,
-            _cost(lift),
-            "-" if lift.restates is None else lift.restates,
-            percent(lift.accuracy_alone),
-            f"{100 * lift.accuracy_change:+.1f} ±{100 * _half(lift.accuracy_interval):.1f}",
-            f"{lift.log_loss_change:+.3f} ±{_half(lift.log_loss_interval):.3f}",
-            f"{100 * lift.acted_change:+.1f}",
-        ]
-        for name, lift in result.lift.items()
+def lift_tables(result: Evaluation) -> list[Table]:
+    lifts = result.lift.items()
+    verdicts = [
+        [name, x.verdict, x.reason + f"; it errs like {x.restates}" * bool(x.restates), _cost(x)]
+        for name, x in lifts
     ]
-    headings = [
-        "Signal",
-        "Verdict",
-        "Costs",
-        "Errs like",
-        "Right alone",
-        "Accuracy, points",
-        "Log loss",
-        "Acts on, points",
+    columns = {
+        "Right (points)": [
+            f"{100 * x.accuracy_change:+.1f} ±{100 * _half(x.accuracy_interval):.1f}"
+            for _, x in lifts
+        ],
+        "Log loss": [
+            f"{x.log_loss_change:+.3f} ±{_half(x.log_loss_interval):.3f}" for _, x in lifts
+        ],
+        "Acts on (points)": [f"{100 * x.acted_change:+.1f}" for _, x in lifts],
+    }
+    for heading, changes in (
+        ("Mean cost", [x.cost_change for _, x in lifts]),
+        ("ms", [x.ms_change for _, x in lifts]),
+        ("mJ", [x.energy_mj_change for _, x in lifts]),
+    ):
+        if any(changes):
+            columns[heading] = [number(change, "+.3g") for change in changes]
+    rows = [list(row) for row in zip(result.lift, *columns.values(), strict=True)]
+    note = (
+        "A verdict holds while the other signals work; one that could be cut may be a useful spare."
+    )
+    return [
+        Table(
+            "Lift: what each signal adds", ["Signal", "Verdict", "Why", "Costs"], verdicts, note, 4
+        ),
+        Table("What changes without each signal", ["Without", *columns], rows),
     ]
-    note = "The last three columns are what changes without the signal."
-    note += "".join(f" {name}: {lift.reason}." for name, lift in result.lift.items())
-    return Table("Lift: what each signal adds", headings, rows, note, n_names=4)
 
 
 def rival_table(result: Evaluation) -> Table:
@@ -103,27 +109,29 @@ def rival_table(result: Evaluation) -> Table:
 
 def threshold_table(result: Evaluation) -> Table:
     actions = result.actions
-    shares = ", ".join(f"{action} {share:.1%}" for action, share in actions.shares.items() if share)
+    shares = ", ".join(
+        f"{name} {percent(share)}" for name, share in actions.shares.items() if share
+    )
     note = f"The rule in force: {actions.rule} Here: {shares}."
-    if actions.error is not None and actions.interval is not None:
-        low, high = actions.interval
-        note += f" Wrong among acted: {actions.error:.1%} ({low:.1%} to {high:.1%})."
+    if actions.error is not None:
+        note += f" Wrong among actions: {ranged(actions.error, actions.interval)}."
     if actions.worst_group is not None and actions.worst_group[1]:
         note += f" Worst group: {actions.worst_group[0]!r}, {actions.worst_group[1]:.1%}."
     if actions.mean_cost is not None:
         note += f" Mean cost: {actions.mean_cost:.4g}."
     points = {}
-    for threshold in (0.99, 0.95, 0.9, 0.8, 0.6, 0.0):
+    for threshold in ROUND_THRESHOLDS:
         if above := [point for point in actions.curve if point[0] >= threshold]:
-            points[above[-1]] = list(map(percent, above[-1]))
-    headings = ["Threshold", "Acts on", "Wrong"]
-    return Table("Where to set the threshold", headings, list(points.values()), note, n_names=0)
+            named = f"{100 * threshold:g}% or more" if threshold else "any"
+            points[above[-1]] = [named, *map(percent, above[-1][1:])]
+    headings = ["Confidence", "Acts on", "Wrong among those"]
+    return Table("Where to set the threshold", headings, list(points.values()), note)
 
 
 def _scores(s: Scores) -> list[str]:
     return [
         f"{s.n_rows:,}",
-        f"{s.accuracy:.1%} ±{100 * _half(s.intervals['accuracy']):.1f}",
+        f"{percent(s.accuracy)} ±{100 * _half(s.intervals['accuracy']):.1f}",
         f"{s.log_loss:.3f} ±{_half(s.intervals['log_loss']):.3f}",
         number(s.brier),
         f"{s.ece:.3f} ±{_half(s.intervals['ece']):.3f}",

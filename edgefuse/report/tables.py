@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+_PHONE_CHARACTERS = 46
+
 
 @dataclass
 class Table:
@@ -23,8 +25,20 @@ class Table:
     @property
     def is_wide(self) -> bool:
         """Whether its rows would overflow a phone."""
-        longest = max((len("".join(row)) for row in self.rows), default=0)
-        return len(self.headings) > 6 or (len(self.headings) > 4 and longest > 55)
+        # On the page a heading or a name wraps, and an interval goes under its number.
+        widths = [
+            max(
+                *(len(word) for word in heading.split() or [""]),
+                *(min(len(cell), 10) if i < self.n_names else _width(cell) for cell in cells),
+            )
+            for i, (heading, *cells) in enumerate(zip(self.headings, *self.rows, strict=True))
+        ]
+        return sum(widths) + len(widths) > _PHONE_CHARACTERS
+
+
+def _width(cell: str) -> float:
+    value, _, interval = cell.partition(" (")
+    return max(len(value), 0.75 * len(interval))
 
 
 def percent(value: float | None) -> str:
@@ -34,10 +48,13 @@ def percent(value: float | None) -> str:
 def number(value: float | None, form: str = ".3f") -> str:
     if value is None:
         return "-"
-    # One decimal would round a rare event to never.
-    gap = min(abs(value), abs(1 - value))
-    if form.endswith(".1%") and 1e-9 < gap < 0.005:
-        form = form.replace("1", "2" if gap >= 0.0005 else "3")
+    if form.endswith(".1%"):  # one decimal would round a rare event to never
+        size = abs(value)
+        if min(size, abs(1 - size)) < 1e-9:
+            return f"{round(value):.0%}"
+        if 0.99995 <= size < 1:
+            return ">99.99%"
+        form = form.replace("1", "3" if size < 0.0005 else "1" if 0.005 <= size <= 0.995 else "2")
     return format(value, form)
 
 

@@ -6,12 +6,31 @@ from collections.abc import Iterator
 
 from edgefuse.data.dataset import listed
 from edgefuse.evaluation.result import ENOUGH_ROWS, Evaluation
+from edgefuse.evaluation.sensors import ABSENT, WORKING
 from edgefuse.report.tables import percent, ranged
+
+# How each state of a sensor is put, after its name.
+STATES = {
+    "absent": "is absent",
+    "frozen": "is frozen",
+    "zero": "reads zero",
+    "shuffled": "reads at random",
+    "x10": "reads 10x too high",
+}
+_MOST_PROMISES = 3
+_WRONG_POINTS, _ESCAPE_POINTS = 0.05, 0.15  # the harm from a broken sensor that is worth a line
 
 
 def conclude(result: Evaluation) -> list[str]:
     """Return sentences, the most pressing first."""
     return [*_doubts(result), *_confidence(result), *_actions(result), *_advice(result)]
+
+
+def case_name(result: Evaluation) -> str:
+    """Name what is looked for, to follow "of"."""
+    if result.multi_label:
+        return "a label"
+    return repr(result.interest[0]) if len(result.interest) == 1 else "any case"
 
 
 def _doubts(result: Evaluation) -> Iterator[str]:
@@ -24,21 +43,22 @@ def _doubts(result: Evaluation) -> Iterator[str]:
         yield "The artifact is not calibrated: these are the models' own claims."
     for problem in dict.fromkeys(result.health.values()):
         yield f"A sensor looks broken in these rows: {problem}."
-    for p in result.actions.promises:
-        if p.broken:
-            yield (
-                f"The rule's promise is broken: {p.name} is {p.limit:.1%}, and these rows show "
-                f"{ranged(p.observed, p.interval)}."
-            )
+    broken = sorted((p for p in result.actions.promises if p.broken), key=lambda p: bool(p.site))
+    for p in broken[:_MOST_PROMISES]:
+        yield (
+            f"A promise is broken{f' at {p.site!r}' * bool(p.site)}: {p.name} is "
+            f"{percent(p.limit)}, and these rows show {ranged(p.observed, p.interval)}."
+        )
 
 
 def _confidence(result: Evaluation) -> Iterator[str]:
     fused, band = result.fused, result.too_sure
     scope = "the yes-or-no answers in " * result.multi_label
     figures = (
-        f"it claims {fused.confidence:.1%} and is right on {fused.accuracy:.1%} of {scope}"
-        f"{fused.n_rows:,} rows. The average gap (ECE) is {fused.ece:.3f}, where chance alone "
-        f"would give about {fused.ece_if_calibrated:.3f}."
+        f"it claims {percent(fused.confidence)} and is right on {percent(fused.accuracy)} of "
+        f"{scope}{fused.n_rows:,} rows. The average gap between the two (ECE) is "
+        f"{percent(fused.ece)}, where chance alone would give about "
+        f"{percent(fused.ece_if_calibrated)}."
     )
     if not fused.holds:
         gap = fused.confidence - fused.accuracy
@@ -46,10 +66,10 @@ def _confidence(result: Evaluation) -> Iterator[str]:
         way = "off in some bands" if abs(gap) < fused.ece / 2 else way
         yield f"Confidence is {way}: {figures} `edgefuse recalibrate` can correct it."
     elif band is not None:
-        name = "a label" if result.multi_label else repr(result.interest[0])
         yield (
-            f"Confidence is too high: where it gives {name} {band.claimed:.2%}, it is true of "
-            f"{band.observed:.2%}. Check the sensors; `edgefuse recalibrate` can correct it."
+            f"Confidence is too high: where it puts the probability of {case_name(result)} at "
+            f"{percent(band.claimed)}, it is really {percent(band.observed)}. Check the sensors; "
+            "`edgefuse recalibrate` can correct it."
         )
     elif fused.n_rows < ENOUGH_ROWS:
         yield f"There are too few rows to tell: {figures}"
@@ -75,22 +95,40 @@ def _actions(result: Evaluation) -> Iterator[str]:
     if actions.error is None:
         yield f"The rule acts on none of the {unit}."
     else:
-        yield (
-            f"The rule acts on {actions.shares['act']:.1%} of {unit}, and "
-            f"{percent(actions.error)} of those are wrong."
-        )
+        wrong = f"{percent(actions.error)} of those are" if actions.error else "none of those is"
+        yield f"The rule acts on {percent(actions.shares['act'])} of {unit}, and {wrong} wrong."
     if found and found.caught is not None:
         yield (
-            f"Of {found.n_positive:,} rows of {listed(result.interest, 4)}, "
+            f"Of {found.n_positive:,} real cases ({listed(result.interest, 4)}), "
             f"{percent(1 - found.caught)} escape: they are acted on as something else."
         )
     if result.reweighted:
-        yield "Figures are reweighted from these rows' own mix of classes to the declared prior."
+        mix = "their own mix of classes to the one expected in use"
+        if found is not None:
+            mix = (
+                f"their {percent(found.n_positive / result.fused.n_rows)} of real cases to the "
+                f"{percent(found.prevalence)} expected in use"
+            )
+        yield f"The rows are reweighted from {mix} (the declared prior)."
         if lacking := [name for name, c in result.classes.items() if not c.n_rows]:
-            yield f"There is no row of {listed(lacking, 8)}, so they leave that out."
+            yield f"There is no row of {listed(lacking, 8)}, so the figures leave that out."
     yield from result.notes
 
 
 def _advice(result: Evaluation) -> Iterator[str]:
+    if line := max(_sensor_risks(result), default=None):
+        yield line[1]
     if cut := [name for name, lift in result.lift.items() if lift.verdict == "cut"]:
         yield f"With the other signals present, {listed(cut)} could be cut."
+
+
+def _sensor_risks(result: Evaluation) -> Iterator[tuple[float, str]]:
+    """Yield the faults that do clearly more harm than an absence: how much, and in words."""
+    for name, states in result.sensors.items():
+        usual = (states[WORKING], states[ABSENT])
+        for state, t in states.items():
+            start = f"The worst sensor fault tried: if {name!r} {STATES.get(state)},"
+            if (more := t.acted_wrongly - max(u.acted_wrongly for u in usual)) > _WRONG_POINTS:
+                yield more, f"{start} {percent(t.acted_wrongly)} of rows are acted on wrongly."
+            if (more := (t.escaped or 0) - max(u.escaped or 0 for u in usual)) > _ESCAPE_POINTS:
+                yield more, f"{start} {percent(t.escaped)} of real cases escape."

@@ -38,9 +38,11 @@ def on_a_terminal(*arguments, cwd):
 
 def test_the_demo():
     printed = cli("demo").stdout
-    right, ece_before, ece = re.search(r"\(fused\) +(\S+)%.* (\S+) > (\S+)", printed).groups()
-    assert float(right) > 87 and float(ece) < min(0.05, float(ece_before))
-    assert "no gyro" in printed and "the action is abstain" in printed
+    right, before, after = map(float, re.search(r"fused" + r" +(\S+)%" * 3, printed).groups())
+    assert right > 87 and abs(after - right) < min(3, abs(before - right))
+    wrongly = re.findall(r"^(?:accel|gyro) (?:is|reads) .*% +(\S+)% +\S+%$", printed, re.MULTILINE)
+    assert len(wrongly) == 10 and max(map(float, wrongly)) <= 3
+    assert "Confidence holds" in printed and "the action is abstain" in printed
 
 
 def test_init_from_models_leads_to_a_first_decision(tmp_path):
