@@ -82,6 +82,23 @@ def onnx_slow(path, n_in, n_out, work):
     return onnx_graph(path, nodes, {"x": [1, n_in]}, {"y": [1, n_out]}, constants)
 
 
+def onnx_hangs(path):
+    """y = x, of two numbers, after a loop with as many turns as the larger of them."""
+    helper = pytest.importorskip("onnx").helper
+    turn, more, again, before, after = (
+        helper.make_tensor_value_info(*form)
+        for form in [("i", 7, []), ("c", 9, []), ("d", 9, []), ("u", 1, [1, 2]), ("v", 1, [1, 2])]
+    )
+    same = [helper.make_node("Identity", [a], [b]) for a, b in ("cd", "uv")]
+    body = helper.make_graph(same, "turn", [turn, more, before], [again, after])
+    nodes = [
+        ("ReduceMax", ["x"], ["largest"], {"keepdims": 0}),
+        ("Cast", ["largest"], ["turns"], {"to": 7}),
+        ("Loop", ["turns", "", "x"], ["y"], {"body": body}),
+    ]
+    return onnx_graph(path, nodes, {"x": [1, 2]}, {"y": [1, 2]})
+
+
 def onnx_throws(path, weights, above=100.0):
     """y = x @ weights, but the run throws if any input is greater than `above`."""
     weights, _ = _dense_parameters(weights, None)

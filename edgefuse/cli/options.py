@@ -41,7 +41,7 @@ def _libraries(_: click.Context, __: click.Parameter, given: Sequence[str]) -> d
     return {place: path for place, _, path in (text.partition("=") for text in given)}
 
 
-def _all(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -50,11 +50,11 @@ def _all(*options: Callable[[Command], Command]) -> Callable[[Command], Command]
     return decorate
 
 
-scope = _all(
+scope = together(
     click.option("--site", default="", metavar="NAME", help="The site, for rows that name none."),
     click.option("--task", default="", metavar="NAME", help="The task, for rows that name none."),
 )
-loading = _all(
+loading = together(
     scope,
     click.option(
         "--place",
@@ -90,7 +90,7 @@ loading = _all(
         help="Compare the signals over time, to find a broken sensor.",
     ),
 )
-logging = _all(
+logging = together(
     click.option("--log", metavar="FILE", help="Record every decision in this audit log."),
     click.option(
         "--log-max-mb",

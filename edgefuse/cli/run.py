@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import edgefuse
-from edgefuse.cli import options, show
+from edgefuse.cli import live, options, show
 
 if TYPE_CHECKING:
-    from edgefuse.runtime import Runtime
+    from edgefuse.runtime import Batch, Runtime
 
 _BLOCK_ROWS, _BLOCK_ROWS_WITH_MODELS = 16_384, 256
 _LEAST_FOR_A_BATCH = 8
@@ -22,25 +22,41 @@ _LEAST_FOR_A_BATCH = 8
 @click.argument("artifact")
 @click.argument("data", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines even on a terminal.")
+@live.sources
+@live.broker
 @options.logging
 @options.loading
 def command(artifact: str, data: str | None, as_json: bool, **given: Any) -> None:
-    """Decide on each row of DATA, or each line of stdin.
+    """Decide on each row of DATA, each line of stdin, or cameras, microphones and recordings.
 
     Prints a table on a terminal, and JSON Lines in a pipe. On stdin each line is answered as it
     comes, and a bad one gets an error record.
     """
+    own = live.Live.taken_from(given)
+    own.check_beside(data)
     with edgefuse.load(artifact, **options.with_log(given)) as runtime:
-        answers = _from_stdin(runtime) if data in (None, "-") else _from_file(runtime, data)
-        if as_json or not sys.stdout.isatty():
-            for lines in answers:
-                sys.stdout.write(lines)
-                sys.stdout.flush()
-        else:
-            _as_table(answers, runtime.classes)
+        write = (
+            _write
+            if as_json or own.boxes or not sys.stdout.isatty()
+            else _Table(runtime.classes).write
+        )
+        if own.has_sources:
+            own.run(runtime, lambda record: write(json.dumps(record) + "\n"))
+            return
+        is_piped = data in (None, "-")
+        answers = (
+            _from_stdin(runtime, own.boxes) if is_piped else _from_file(runtime, data, own.boxes)
+        )
+        for lines in answers:
+            write(lines)
 
 
-def _from_file(runtime: Runtime, path: Any) -> Iterator[str]:
+def _write(lines: str) -> None:
+    sys.stdout.write(lines)
+    sys.stdout.flush()
+
+
+def _from_file(runtime: Runtime, path: Any, boxes: bool) -> Iterator[str]:
     from edgefuse.data import read_blocks
 
     rows = _BLOCK_ROWS_WITH_MODELS if runtime.placements else _BLOCK_ROWS
@@ -48,12 +64,12 @@ def _from_file(runtime: Runtime, path: Any) -> Iterator[str]:
     for i, block in enumerate(blocks):
         # History and the watch go in the order of `time`, which needs all the rows at once.
         if not i and runtime.watches and getattr(block, "time", None) is not None:
-            yield runtime.decide_batch(path).json_lines()
+            yield _lines(runtime.decide_batch(path), boxes)
             return
-        yield runtime.decide_batch(block).json_lines()
+        yield _lines(runtime.decide_batch(block), boxes)
 
 
-def _from_stdin(runtime: Runtime) -> Iterator[str]:
+def _from_stdin(runtime: Runtime, boxes: bool) -> Iterator[str]:
     from edgefuse.data import Dataset, read_stream
 
     config = runtime.artifact.config
@@ -64,42 +80,55 @@ def _from_stdin(runtime: Runtime) -> Iterator[str]:
     ):
         for item in arrived:
             if not isinstance(item, Dataset):
-                yield _answer(runtime, item)
+                yield _answer(runtime, item, boxes)
                 continue
             try:
-                yield runtime.decide_batch(item, live=True).json_lines()
+                yield _lines(runtime.decide_batch(item, live=True), boxes)
             except edgefuse.DataError:
-                yield from (_answer(runtime, row) for row in item.rows(config.checks))
+                yield from (_answer(runtime, row, boxes) for row in item.rows(config.checks))
 
 
-def _answer(runtime: Runtime, readings: dict[str, Any] | Exception) -> str:
+def _lines(batch: Batch, boxes: bool) -> str:
+    if not boxes:
+        return batch.json_lines()
+    rows = zip(batch.records(), batch.boxes, strict=True)
+    return "".join(json.dumps(record | {"boxes": found}) + "\n" for record, found in rows)
+
+
+def _answer(runtime: Runtime, readings: dict[str, Any] | Exception, boxes: bool) -> str:
     try:
         if isinstance(readings, Exception):
             raise readings
-        return json.dumps(runtime.decide(readings).to_dict()) + "\n"
+        return json.dumps(runtime.decide(readings).to_dict(boxes)) + "\n"
     except edgefuse.DataError as error:
         return json.dumps({"error": str(error)}) + "\n"
 
 
-def _as_table(answers: Iterator[str], classes: tuple[str, ...]) -> None:
-    """Print row by row, since a stream has no end to wait for."""
-    line = f"{{:>7}}  {{:<{min(max(5, *map(len, classes)), 30)}}}  {{:>10}}  {{:<7}}  {{}}"
-    click.secho(
-        line.format("Row", "Label", "Confidence", "Action", "Why, and what is missing"), bold=True
-    )
-    records = (json.loads(text) for lines in answers for text in lines.splitlines())
-    for number, r in enumerate(records, 1):
-        if "error" in r:
-            click.secho(show.printable(f"{number:>7}  {r['error']}"), fg="red")
-            continue
-        notes = "; ".join(
-            filter(None, [r["reason"], *(f"{name}: {why}" for name, why in r["missing"].items())])
+class _Table:
+    """Prints row by row, since a stream has no end to wait for."""
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        width = min(max(5, *map(len, classes)), 30)
+        self._line, self._n_rows = f"{{:>7}}  {{:<{width}}}  {{:>10}}  {{:<7}}  {{}}", 0
+
+    def write(self, lines: str) -> None:
+        for record in map(json.loads, lines.splitlines()):
+            if not self._n_rows:
+                heads = "Label", "Confidence", "Action", "Why, and what is missing"
+                click.secho(self._line.format("Row", *heads), bold=True)
+            self._n_rows += 1
+            if "error" in record:
+                click.secho(show.printable(f"{self._n_rows:>7}  {record['error']}"), fg="red")
+            else:
+                click.echo(show.printable(self._line.format(*self._cells(record))))
+
+    def _cells(self, record: dict[str, Any]) -> tuple[Any, ...]:
+        missing = (f"{name}: {why}" for name, why in record["missing"].items())
+        place = " ".join(record[key] for key in ("site", "task") if key in record)
+        return (
+            record.get("id", self._n_rows),
+            record["label"] or ", ".join(record.get("labels", ())) or "-",
+            f"{record['confidence']:.1%}",
+            record["action"],
+            "; ".join(filter(None, [place, record["reason"], *missing])),
         )
-        cells = (
-            r.get("id", number),
-            r["label"] or "-",
-            f"{r['confidence']:.1%}",
-            r["action"],
-            notes,
-        )
-        click.echo(show.printable(line.format(*cells)))

@@ -28,7 +28,7 @@ def load_config(source: ConfigSource, *checks: Callable[[Config], None]) -> tupl
     is_file = isinstance(source, str | os.PathLike)
     path = Path(source if isinstance(source, str | os.PathLike) else "config").absolute()
     try:
-        data: Any = _parse(_read(path)) if is_file else source
+        data: Any = read_yaml(path) if is_file else source
         config = from_plain(Config, _with_names_read(data, path.parent))
         if config.removed:
             raise ConfigError("removed: only `edgefuse enroll` sets this key; take it out.")
@@ -37,6 +37,11 @@ def load_config(source: ConfigSource, *checks: Callable[[Config], None]) -> tupl
     except ConfigError as error:
         raise ConfigError(f"{source if is_file else 'config'}: {error}") from None
     return config, path.parent
+
+
+def read_yaml(path: Path) -> Any:
+    """Return a file's mappings and lists, with every scalar as text."""
+    return _parse(_read(path))
 
 
 def _read(path: Path) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgefuse.fusion.doubt import overruled
 from edgefuse.fusion.label_rule import LabelRowRule, with_last_word
-from edgefuse.fusion.rule import Action
+from edgefuse.fusion.rule import UNSURE, Action
 from edgefuse.runtime.boxes import Box, Found, Selection
 from edgefuse.runtime.scope import Compiled
 
@@ -148,6 +148,13 @@ class Decision:
     @cached_property
     def task(self) -> str:
         return self._compiled.scope.task
+
+    def hold_back(self) -> None:
+        """Ask instead, as a visit does when it may take no more looks. Call it before logging."""
+        self._verdict = UNSURE
+        self.action, self.reason = self._compiled.scope.policy.verdicts[UNSURE]
+        for cached in ("actions", "_by_class"):
+            vars(self).pop(cached, None)
 
     def to_dict(self, boxes: bool = False) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""

@@ -33,6 +33,7 @@ class _Entry:
     qualities: dict[str, float]  # by `NAME.quality`; they last as long as the reading
     taken_s: float
     max_age_s: float | None = None  # in place of its signals' own
+    is_borrowed: bool = False
 
     def has_expired(self, now_s: float, max_age_s: float | None) -> bool:
         limit_s = self.max_age_s or max_age_s or DEFAULT_MAX_AGE_S
@@ -43,7 +44,8 @@ class Latest:
     """Keeps one reading per name, and each node's result until one of its readings changes.
 
     A runtime has one of its own. Any number more, such as one for each site, can share its models
-    through `Runtime.look`. A recording gives its own `clock`, in seconds.
+    through `Runtime.look`. A recording gives its own `clock`, in seconds. With `in_order`, the
+    reading last given wins, whatever its age.
 
     Attributes
     ----------
@@ -52,7 +54,11 @@ class Latest:
     """
 
     def __init__(
-        self, config: Config, signals: Sequence[Signal], clock: Callable[[], float] | None = None
+        self,
+        config: Config,
+        signals: Sequence[Signal],
+        clock: Callable[[], float] | None = None,
+        in_order: bool = False,
     ) -> None:
         self._signals, self._clock, self._checks = signals, clock, frozenset(config.checks)
         self._config, self._quality_keys = config, frozenset(config.quality_keys)
@@ -60,6 +66,7 @@ class Latest:
         self._streams: dict[str, SoundStream] = {}  # of the readings that are sound
         self.names = frozenset((*self._readings, *self._checks, *self._quality_keys))
         self.group: str | None = None
+        self._in_order = in_order
         self._lock = threading.Lock()  # so that a reading is run once. `update` never waits for it
         self._entries: dict[str, _Entry] = {}
         self._sources: dict[Node, list[_Entry | None]] = {}
@@ -88,7 +95,8 @@ class Latest:
         qualities = {} if quality is None else {key: as_quality(key, quality)}
         entry = _Entry(reading, qualities, self._now_s() - age_s, max_age_s)
         entry.reading = self._kept(name, entry)
-        if (last := self._entries.get(name)) is None or last.taken_s <= entry.taken_s:
+        last = self._entries.get(name)
+        if self._in_order or last is None or last.taken_s <= entry.taken_s:
             self._entries[name] = entry
         return None
 
@@ -104,6 +112,17 @@ class Latest:
             if name in self.names:
                 qualities = {k: q for k, q in entry.qualities.items() if k in self._quality_keys}
                 self._entries[name] = replace(entry, qualities=qualities)
+
+    def borrow(self, other: Latest) -> None:
+        """Share another's own readings, where they are newer than those here."""
+        for name, entry in other._entries.items():
+            own = self._entries.get(name)
+            if entry.is_borrowed or (own is not None and own.taken_s > entry.taken_s):
+                continue
+            if own is not None and own.taken_s == entry.taken_s:
+                own.qualities = own.qualities | entry.qualities
+            else:
+                self._entries[name] = replace(entry, is_borrowed=True)
 
     @contextmanager
     def taken(self, row_of: Callable[[dict[str, Any]], Row]) -> Iterator[Row]:

@@ -23,7 +23,7 @@ _TRIAL_DECISIONS = 7  # timed each way
 _DECISIONS_BETWEEN_TRIALS = 5000
 _WORTH_A_THREAD_S = 200e-6  # handing work to a thread and back takes a good part of this
 _CLEARLY_FASTER = 0.85
-_UNWINDING_S = 0.002  # for a run that has just been cancelled
+_UNWINDING_S, _LAST_WAIT_S = 0.002, 0.5  # for a run that has just been cancelled
 # With no `timeout_ms`, a guarded model gets a multiple of its last run's time, within these bounds.
 _PATIENCE, _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 4, 3.0, 30.0
 
@@ -245,4 +245,9 @@ class _Worker(threading.Thread):
 def _stop_all(workers: dict[Node, _Worker]) -> None:
     for worker in workers.values():
         worker.inbox.put(None)
+        if (job := worker.job) is not None and job.node.model is not None:
+            job.node.model.cancel()
+            # A thread that leaves a C++ library while Python exits aborts the process.
+            if worker is not threading.current_thread():
+                worker.join(_LAST_WAIT_S)
     workers.clear()

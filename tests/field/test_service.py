@@ -4,6 +4,8 @@ import json
 import os
 import queue
 import signal
+import socket
+import ssl
 import subprocess
 import time
 from collections import defaultdict
@@ -13,12 +15,14 @@ import numpy as np
 import pytest
 
 import edgefuse
+from edgefuse.field.sources.broker import Broker, Connection
 from tests.field.helpers import rows_of
 from tests.field.mosquitto import Mosquitto
-from tests.helpers import EDGEFUSE, FUZZ_ROUNDS, cli, mutated, one_signal, problem, program
-from tests.model_makers import onnx_slow
+from tests.field.sensors import fitted_on_outputs
+from tests.helpers import EDGEFUSE, FUZZ_ROUNDS, cli, mutated, one_signal, problem, program, row_of
+from tests.model_makers import onnx_hangs, onnx_slow
 
-SURE = [20, 0, 0, 0]
+SURE = [8, 0, 0, 0]
 
 
 class Peer:
@@ -36,7 +40,7 @@ class Peer:
 
     def send(self, topic, message, **options):
         payload = message if isinstance(message, bytes) else json.dumps(message)
-        self._client.publish(f"edgefuse/{topic}", payload, **options)
+        return self._client.publish(f"edgefuse/{topic}", payload, **options)
 
     def next(self, topic):
         return json.loads(self.heard[topic].get(timeout=20))
@@ -79,6 +83,94 @@ def test_sensors_on_several_topics_fuse_and_feedback_is_recorded(broker, fitted,
     assert rows_of(log, "site, true_label")[1] == {"site": "dock", "true_label": "c1"}
 
 
+@pytest.fixture(scope="module")
+def peer(tmp_path_factory):
+    """A peer of a service whose task `unlock` checks `closed`."""
+    folder = tmp_path_factory.mktemp("door")
+    signals = {"face": {"kind": "logits"}, "lux": {"kind": "logits"}, "bell": {"kind": "category"}}
+    tasks = {"tasks": {"unlock": {"checks": ["closed"]}}}
+    artifact = fitted_on_outputs({"classes": ["a", "b"], "signals": signals, "decision": tasks})
+    program("mosquitto")
+    with Mosquitto(folder) as broker, serving(broker, artifact.save(folder / "a.efz")):
+        yield Peer(broker)
+
+
+def test_each_request_gets_its_own_answer_beside_a_busy_camera(peer):
+    peer.ask("readings/face", [3, -3])
+    for i in range(20):
+        peer.send("readings", {"task": "unlock", "site": "porch", "closed": i % 2 == 0})
+        peer.send("readings/face", [3, -3])
+    peer.send("readings/face", None)
+    answers = []
+    while "face" not in (record := peer.next("decisions"))["missing"]:
+        answers += [(record["site"], record["action"])] if "task" in record else []
+    assert answers == [("porch", "act"), ("porch", "block")] * 10
+
+
+@pytest.mark.parametrize("word", [b"unavailable", b"unknown", b'"Unknown"', b"nan", b"None", b""])
+def test_a_sensor_that_says_it_has_no_reading_is_missing(peer, word):
+    assert "lux" not in peer.ask("readings/lux", b"1.5")["missing"]
+    assert peer.ask("readings/lux", word)["missing"]["lux"] == "absent"
+
+
+def test_on_and_off_are_true_and_false(peer):
+    said = [peer.ask("readings/bell", word) for word in (b"ON", True, b"off", False)]
+    assert not any("bell" in record["missing"] for record in said)
+    assert [r["confidence"] for r in said[::2]] == [r["confidence"] for r in said[1::2]]
+
+
+def test_a_quality_applies_to_the_latest_reading(peer):
+    peer.ask("readings/face", [3, -3])
+    assert peer.ask("readings/face.quality", 0)["missing"]["face"] == "untrusted"
+    assert "face" not in peer.ask("readings", {"face.quality": 1})["missing"]
+
+
+def test_alarms_name_a_broken_sensor_and_its_recovery(broker, fitted):
+    _, data = problem(3000)
+    rows = ({name: x.tolist() for name, x in row_of(data, i).items()} for i in range(3000))
+    with serving(broker, fitted, "--site", "dock"):
+        peer = Peer(broker)
+        while peer.heard["alarms"].empty():
+            peer.ask("readings", next(rows) | {"s1": [3, 0, 0, 0]})
+        alarm = peer.next("alarms")
+        assert alarm.items() >= {"site": "dock", "kind": "health", "signal": "s1"}.items()
+        while alarm["problem"] is not None:
+            assert len(alarm["problem"]) > 5
+            peer.ask("readings", next(rows))
+            alarm = alarm if peer.heard["alarms"].empty() else peer.next("alarms")
+
+
+def test_the_others_decide_while_a_model_hangs_and_it_stops_when_told(broker, tmp_path):
+    signals = {"slow": {"kind": "logits", "model": onnx_hangs(tmp_path / "m.onnx")}}
+    config = {"classes": ["a", "b"], "signals": signals | {"quick": {"kind": "logits"}}}
+    path = edgefuse.fit(config).save(tmp_path / "a.efz")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "notify"))
+        systemd.settimeout(20)
+        env = {"NOTIFY_SOCKET": systemd.getsockname(), "WATCHDOG_USEC": "4000000"}
+        with serving(broker, path, env=env):
+            peer = Peer(broker)
+            assert peer.ask("readings/slow", [0, 1e9])["missing"]["slow"] == "timeout"
+            for _ in range(8):
+                assert peer.ask("readings/quick", [5, 0])["label"] == "a"
+            alarm = peer.next("alarms")
+            assert (alarm["signal"], "timeout" in alarm["problem"]) == ("slow", True)
+        assert [systemd.recv(99), systemd.recv(99)] == [b"READY=1", b"WATCHDOG=1"]
+    assert peer.heard["status"].get(timeout=20) == "offline"
+
+
+def test_feedback_sent_during_a_restart_is_recorded_and_readings_are_not(broker, fitted, log):
+    with serving(broker, fitted, "--log", log):
+        peer = Peer(broker)
+        id = peer.ask("readings/s0", SURE)["id"]
+    peer.send("feedback", {"id": id, "outcome": "corrected", "label": "c1"}, qos=1)
+    peer.send("readings/s1", SURE, qos=1)
+    peer.send("feedback", {"id": 999, "outcome": "confirmed"}, qos=1).wait_for_publish(20)
+    with serving(broker, fitted, "--log", log):
+        assert "999" in peer.next("errors")["error"]
+    assert rows_of(log, "true_label") == [{"true_label": "c1"}]
+
+
 def test_drift_is_published(broker, fitted, log):
     with serving(broker, fitted, "--log", log):
         peer = Peer(broker)
@@ -112,7 +204,7 @@ def test_bad_messages_get_an_error_and_it_goes_on(broker, fitted, log):
                 peer.send("feedback", {"id": 10**9, "outcome": "stopped"})
                 while str(10**9) not in peer.next("errors")["error"]:
                     pass
-        peer.send("readings", {"s0": None, "s1": None, "s2": [0, 0, 20, 0]})
+        peer.send("readings", {"s0": None, "s1": None, "s2": [0, 0, 8, 0]})
         while (decision := peer.next("decisions"))["label"] != "c2" or "s0" not in decision[
             "missing"
         ]:
@@ -193,10 +285,49 @@ def test_tls_and_a_password_from_the_environment(fitted, tmp_path, monkeypatch):
             assert Peer(broker, secure=secure).ask("readings/s0", SURE)["label"] == "c0"
 
 
-def test_a_password_never_leaves_the_board_unencrypted(monkeypatch):
-    from edgefuse.field.service.broker import Broker
+def test_certificates_made_as_mosquitto_advises_are_taken_and_a_refusal_is_explained(
+    tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "bare.cnf").write_text("[req]\ndistinguished_name=n\n[n]\n")
+    new = "req -config bare.cnf -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    authority = "-x509 -subj /CN=authority -addext basicConstraints=CA:true"
+    for command in (
+        f"{new} {authority} -keyout ca.key -out ca.crt",
+        f"{new} {authority} -keyout other.key -out other.crt",
+        f"{new} -subj /CN=localhost -keyout key.pem -out request",
+        "x509 -req -in request -CA ca.crt -CAkey ca.key -CAcreateserial -out cert.pem",
+    ):
+        subprocess.run([program("openssl"), *command.split()], cwd=tmp_path, capture_output=True)
 
+    def strict(make=ssl.create_default_context, **files):  # as it is from Python 3.13
+        context = make(**files)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", strict)
+    files = f"allow_anonymous true\ncertfile {tmp_path}/cert.pem\nkeyfile {tmp_path}/key.pem"
+    with Mosquitto(tmp_path, files) as running:
+        good, bad = (
+            Connection(Broker(port=running.port, ca_file=tmp_path / name), {"a": 0}, *[id] * 3)
+            for name in ("ca.crt", "other.crt")
+        )
+        good.start(), bad.start()
+        assert good.is_up.wait(20)
+        deadline = time.monotonic() + 20
+        while "certificate verify failed" not in caplog.text:
+            assert not bad.is_up.wait(0.02) and time.monotonic() < deadline
+        good.close(), bad.close()
+
+
+def test_a_password_goes_unencrypted_to_another_host_only_if_asked(fitted, tmp_path, monkeypatch):
+    users = tmp_path / "users"
+    subprocess.run([program("mosquitto_passwd"), "-c", "-b", users, "board", "secret"], check=True)
     monkeypatch.setenv("EDGEFUSE_MQTT_USERNAME", "board")
     monkeypatch.setenv("EDGEFUSE_MQTT_PASSWORD", "secret")
-    with pytest.raises(edgefuse.ConfigError, match="unencrypted"):
-        Broker("broker.invalid").client(print, print)  # only builds the client; nothing connects
+    host = "--host", "127.1"  # loopback, but not in a spelling that edgefuse knows for it
+    with Mosquitto(tmp_path, f"password_file {users}") as broker:
+        refused = cli("serve", fitted, "--port", broker.port, *host, status=2).stderr
+        assert "--allow-plain-login" in refused and "secret" not in refused
+        with serving(broker, fitted, *host, "--allow-plain-login"):
+            peer = Peer(broker, secure=lambda client: client.username_pw_set("board", "secret"))
+            assert peer.ask("readings/s0", SURE)["label"] == "c0"

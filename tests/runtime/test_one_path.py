@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import edgefuse
 from edgefuse.cli import cli
-from edgefuse.field.service.handler import MessageHandler
+from tests.field.sensors import Rig
 from tests.helpers import one_signal, problem, row_of, runtime_of, softmax
 from tests.model_makers import onnx_dense, onnx_graph, onnx_throws, tflite_dense
 
@@ -120,7 +120,7 @@ def test_every_path_gives_the_same_decision(seed, tmp_path):
         with edgefuse.load(path) as runtime:
             return runtime.decide(row).to_dict()
 
-    warm, handler = edgefuse.load(path), MessageHandler(edgefuse.load(path))
+    warm, rig = edgefuse.load(path), Rig(edgefuse.load(path))
     expected = [warm.decide(row).to_dict() for row in rows]
     assert {record.get("task") for record in expected} == {None, "unlock"}
     assert len({str(record["missing"]) for record in expected}) > 3
@@ -133,7 +133,7 @@ def test_every_path_gives_the_same_decision(seed, tmp_path):
         "a file": ran(path, tmp_path / "rows.jsonl"),
         "stdin": ran(path, stdin=text),
         "stdin, line by line": ran(path, stdin=Trickle(text.encode())),
-        "messages": (handler.answer("readings", as_json(row).encode()) for row in rows),
+        "messages": (rig.say("readings", as_json(row).encode())[0] for row in rows),
     }.items():
         found = list(found)
         assert len(found) >= 12, how
@@ -154,11 +154,11 @@ def test_every_path_refuses_a_malformed_reading(wrong, with_model, tmp_path):
         lambda: runtime.decide({"x": wrong}),
         lambda: runtime.update("x", wrong),
         lambda: runtime.decide_batch({"x": [wrong] * 3}),
-        lambda: MessageHandler(runtime).answer("readings", line.encode()),
     ):
         with pytest.raises(edgefuse.DataError, match="'x'"):
             give()
     assert "'x'" in ran(path, stdin=line)[0]["error"]
+    assert "'x'" in Rig(runtime).say("readings", line.encode())[0]["error"]
 
 
 @pytest.mark.parametrize("reading", [9999, 9999.0, [9999.0], np.float32(9999), np.int16([9999])])

@@ -2,48 +2,85 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from edgefuse.config.spec import ROW_COLUMNS
-from edgefuse.data.dataset import CellError
+from edgefuse.data.dataset import CellError, shown
+from edgefuse.data.fields import Field, Fields
 from edgefuse.data.lines import parse_object
-from edgefuse.data.messages import MessageReader
 from edgefuse.errors import DataError
-from edgefuse.limits import MAX_LINE_BYTES
-from edgefuse.runtime import Runtime
+from edgefuse.field.sources.devices import read_payload
+from edgefuse.field.sources.loop import Loop
+from edgefuse.field.sources.site import Site
+
+_MOST_BEHIND_S = 2.0
 
 
-class MessageHandler:
-    """Gives each message's readings to a runtime, where they stay until replaced or withdrawn."""
+def take_readings(loop: Loop, topic: str, payload: bytes, at_s: float) -> None:
+    """Take a message on `readings` or `readings/NAME`, which came at `at_s` on the loop's clock.
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self._reader = runtime, MessageReader(runtime.artifact.config)
+    Its readings stay with their site until they are replaced or withdrawn. A message that names a
+    task or a site is a request, and is answered before the next is read. Raises `DataError`.
+    """
+    name, reader = topic.partition("/")[2], loop.sites.listed[0].reader
+    scope: dict[str, Any] = {}
+    try:
+        message = _one_reading(loop, name, payload) if name else parse_object(payload)
+        parts, problem = _by_field(reader.fields, message)
+        for field in [field for field in parts if field.name in ROW_COLUMNS]:
+            scope |= reader.read(parts.pop(field))
+        site, age_s = loop.sites.find(scope.get("site")), loop.clock() - at_s
+        if problem := _give(site, parts, age_s) or problem:
+            raise problem
+        # A slow model must not fall ever further behind a camera that names its site.
+        is_late = age_s > _MOST_BEHIND_S and bool(loop.runtime.placements)
+        if "task" in scope or (
+            "site" in scope and not (loop.every_s or site.spec.event or is_late)
+        ):
+            site.answer(scope.get("task"))
+        elif parts or not name:
+            site.is_due = True
+    except (CellError, DataError) as error:
+        named = [f"{key} {shown(scope[key])}" for key in ("site", "task") if key in scope]
+        raise DataError(f"{', '.join([topic, *named])}: {error}") from None
 
-    def answer(self, topic: str, payload: bytes) -> dict[str, Any]:
-        """Return the record for a message on `readings` or `readings/NAME`."""
-        return self.runtime.decide(**self.take(topic, payload)).to_dict()
 
-    def take(self, topic: str, payload: bytes) -> dict[str, Any]:
-        """Keep a message's readings, and return its site and task."""
-        if len(payload) > MAX_LINE_BYTES:
-            raise DataError(f"{topic}: the message is over the limit of {MAX_LINE_BYTES >> 20} MB.")
-        name = topic.partition("/")[2]
+def _one_reading(loop: Loop, name: str, payload: bytes) -> dict[str, Any]:
+    found = loop.sites.listed[0].reader.fields.find(name)
+    reading = found[0].name if found else ""
+    try:
+        return {name: read_payload(payload, reading in loop.runtime.media)}
+    except CellError:
+        with suppress(DataError):
+            loop.sites.find(None).take(reading, None)
+        raise
+
+
+def _by_field(fields: Fields, message: dict[str, Any]) -> tuple[dict[Field, Any], Exception | None]:
+    """Return each field's part of a message, and the error for a key that is no field."""
+    parts: dict[Field, dict[str, Any]] = defaultdict(dict)
+    problem = None
+    for key, value in message.items():
         try:
-            message = {name: _value(payload)} if name else parse_object(payload)
-            readings = self._reader.read(message)
+            fields.check_key(key)
         except CellError as error:
-            raise DataError(f"{topic}: {error}") from None
-        fields = [found[0] for key in message if (found := self._reader.fields.find(key))]
-        # A quality applies to the latest reading, so it goes in after the reading that it is for.
-        for field in sorted(dict.fromkeys(fields), key=lambda field: field.role == "quality"):
-            if field.name not in ROW_COLUMNS:
-                self.runtime.update(field.name, readings.get(field.name))
-        return {key: readings.get(key) for key in ("site", "task")}
+            problem = problem or error
+        if found := fields.find(key):
+            parts[found[0]][key] = value
+    return parts, problem
 
 
-def _value(payload: bytes) -> Any:
-    """Read one sensor's own topic: JSON, or a bare word such as `hall`."""
-    text = payload.strip()
-    if text[:1] in (b"[", b"{", b'"') or text == b"null":
-        return parse_object(b'{"value": ' + text + b"}")["value"]
-    return text.decode(errors="replace") or None
+def _give(site: Site, parts: dict[Field, Any], age_s: float) -> Exception | None:
+    """Hand on each reading, and withdraw any that is wrong. Return the first such error."""
+    problem = None
+    # A quality applies to the latest reading, so it goes in after the reading that it is for.
+    for field, part in sorted(parts.items(), key=lambda item: item[0].role == "quality"):
+        try:
+            site.take(field.name, site.reader.read(part).get(field.name), age_s)
+        except (CellError, DataError) as error:
+            problem = problem or error
+            if field.role != "quality":
+                site.take(field.name, None)
+    return problem

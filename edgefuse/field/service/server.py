@@ -1,151 +1,183 @@
-"""The running service: its loop, feedback and reloading."""
+"""The running service: its topics, its alarms, and reloading."""
 
 from __future__ import annotations
 
 import json
 import logging
-import queue
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from edgefuse.data.dataset import CellError
-from edgefuse.data.lines import parse_object
-from edgefuse.errors import ConfigError, DataError, EdgefuseError
-from edgefuse.field.live import LiveMonitor
-from edgefuse.field.log import database
-from edgefuse.field.log.feedback import Outcome
-from edgefuse.field.service.broker import Broker
-from edgefuse.field.service.handler import MessageHandler
+from edgefuse.errors import ConfigError, EdgefuseError
+from edgefuse.field.service.feedback import FeedbackListener
+from edgefuse.field.service.handler import take_readings
+from edgefuse.field.service.home_assistant import HomeAssistant
+from edgefuse.field.service.systemd import Watchdog
+from edgefuse.field.sources.broker import Broker, Connection
+from edgefuse.field.sources.loop import Loop
+from edgefuse.field.sources.recorder import Record
+from edgefuse.fusion import reasons
 from edgefuse.runtime import Runtime
 
-_MOST_WAITING_FEEDBACK = 100_000
+_FAILING = "its model keeps ending in a timeout or an error"
 _logger = logging.getLogger("edgefuse")
 
 
 class Service:
-    """Decides on the latest readings whenever one arrives, or every `every_s` seconds.
-
-    The network's thread only keeps each sensor's newest reading, so a slow model drops the older
-    ones and builds no queue. `stop` and `reload` may be called from a signal handler.
-    """
+    """Puts a loop on MQTT. `loop.stop` and `reload` may be called from a signal handler."""
 
     def __init__(
         self,
         load: Callable[[], Runtime],
+        make_loop: Callable[[Runtime, Callable[[Record], None]], Loop],
         broker: Broker,
-        log: database.LogPath | None = None,
-        every_s: float | None = None,
+        prefix: str = "edgefuse",
+        log: str | None = None,
+        home_assistant: bool = False,
     ) -> None:
-        self._load, self._prefix, self._every_s = load, broker.prefix, every_s
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._client = broker.client(self._receive, self._refused)
-        self._monitor = None if log is None else LiveMonitor(log)
-        self._handler = MessageHandler(load())
-        self._lock, self._loading = threading.Lock(), threading.Lock()
-        self._scope: dict[str, Any] = {}
-        self._is_due = self._has_heard = False
-        self._refusal: str | None = None
+        if not prefix or set(prefix) & set("+#"):
+            raise ConfigError(f"the topic prefix {prefix!r} cannot be empty, or hold + or #.")
+        self._load, self._loading, self._prefix = load, threading.Lock(), prefix
+        self.loop = loop = make_loop(load(), self._emit)
+        self._watchdog = Watchdog()
+        self._health: dict[str, dict[str, str]] = {}  # by site, where anything is wrong
+        self._home = None
+        if home_assistant:
+            self._home = HomeAssistant(loop, prefix, self._publish, has_log=bool(log))
+        # Readings take QoS 0 and a clean session, so that no broker holds old ones for us.
+        topics = [
+            *loop.devices.topics,
+            f"{prefix}/readings/#",
+            *(self._home.topics if self._home else ()),
+        ]
+        self._device_topics = frozenset(loop.devices.topics)
+        self._connection = Connection(
+            broker,
+            dict.fromkeys(topics if log else [*topics, f"{prefix}/feedback"], 0),
+            self._receive,
+            self._changed,
+            loop.stop,
+        )
+        self._connection.client.will_set(f"{prefix}/status", "offline", 1, retain=True)
+        self._connections, self._feedback = [self._connection], None
+        if log:
+            self._feedback = FeedbackListener(
+                broker, f"{prefix}/feedback", log, self._drifted, self._emit, self._greet, loop.stop
+            )
+            self._connections.append(self._feedback.connection)
+        loop.on_turn, loop.recorder.on_problem = self._watchdog.feed, partial(self._alarm, "source")
 
     def run(self) -> None:
-        """Serve until `stop`."""
-        self._client.loop_start()
-        due_s = time.monotonic() + (self._every_s or 0)
+        """Serve until the loop is stopped."""
         try:
-            while True:
-                try:
-                    if self._every_s and time.monotonic() >= due_s:
-                        raise queue.Empty
-                    job = self._jobs.get(
-                        timeout=max(due_s - time.monotonic(), 0) if self._every_s else None
-                    )
-                except queue.Empty:
-                    job, due_s = self._decide, max(due_s + (self._every_s or 0), time.monotonic())
-                if job is None:
-                    break
-                self._guarded(job)
+            for connection in self._connections:
+                connection.start()
+            self._watchdog.notify("READY=1")
+            self._connection.wait()
+            self.loop.run()
         finally:
-            farewell = self._client.publish(f"{self._prefix}/status", "offline", 1, retain=True)
-            if self._client.is_connected() and farewell.rc == 0:
+            self._watchdog.notify("STOPPING=1")
+            if self._feedback is not None:
+                self._feedback.close()
+            farewell = self._publish(f"{self._prefix}/status", "offline", retain=True)
+            with suppress(RuntimeError, ValueError):  # the broker has gone, and has used the will
                 farewell.wait_for_publish(1)
-            self._client.disconnect()
-            self._client.loop_stop()
-            self._handler.runtime.close()
-        if self._refusal is not None:
-            raise ConfigError(self._refusal)
-
-    def stop(self) -> None:
-        """Finish the feedback that has arrived, then return from `run`."""
-        self._jobs.put(None)
+            self._connection.close()
+            self.loop.runtime.close()
 
     def reload(self) -> None:
         """Load the artifact again while deciding goes on, and swap it in if it works."""
-        self._jobs.put(threading.Thread(target=self._load_next, daemon=True).start)
+        self.loop.call(threading.Thread(target=self._load_next, daemon=True).start)
 
-    def _refused(self, reason: str) -> None:
-        if self._has_heard:  # a broker that is starting up may refuse for a moment
-            _logger.warning(reason)
+    def _receive(self, message: Any) -> None:
+        topic, loop = message.topic, self.loop
+        own = topic.removeprefix(f"{self._prefix}/")
+        if topic in self._device_topics:
+            loop.receive(message)
+        elif message.retain:  # it could be days old
+            pass
+        elif self._home is not None and topic in self._home.topics:
+            loop.post(partial(self._home.receive, topic, message.payload), len(message.payload))
+        elif own == "feedback":
+            self._emit({"error": "feedback needs an audit log. Start the service with --log FILE."})
         else:
-            self._refusal = reason
-            self.stop()
+            job = partial(take_readings, loop, own, message.payload, loop.clock())
+            loop.post(job, len(message.payload))
 
-    def _receive(self, topic: str, payload: bytes) -> None:
-        self._has_heard = True
-        if topic != "feedback":
-            self._guarded(lambda: self._take_readings(topic, payload))
-        elif self._jobs.qsize() < _MOST_WAITING_FEEDBACK:
-            self._jobs.put(lambda: self._take_feedback(payload))
-        else:
-            self._complain("feedback is arriving faster than it can be recorded.")
+    def _changed(self, is_up: bool) -> None:
+        self.loop.set_connected(is_up)
+        if is_up and self._home is not None:
+            self.loop.call(self._home.announce)
+        self._greet(is_up)
 
-    def _guarded(self, job: Callable[[], None]) -> None:
-        try:
-            job()
-        except (EdgefuseError, CellError) as error:
-            self._complain(str(error))
+    def _greet(self, is_up: bool) -> None:
+        if is_up and all(connection.is_up.is_set() for connection in self._connections):
+            self._publish(f"{self._prefix}/status", "online", retain=True)
 
-    def _take_readings(self, topic: str, payload: bytes) -> None:
-        with self._lock:
-            self._scope = self._handler.take(topic, payload)
-            if not self._every_s and not self._is_due:
-                self._is_due = True
-                self._jobs.put(self._decide)
+    def _emit(self, record: Record) -> None:
+        is_error = "error" in record
+        topic = f"{self._prefix}/{'errors' if is_error else 'decisions'}"
+        self._connection.client.publish(topic, json.dumps(record))
+        if not is_error:
+            self._check_health(record.get("site", ""), record["missing"])
+            if self._home is not None:
+                self._home.show(record)
 
-    def _decide(self) -> None:
-        with self._lock:
-            self._is_due, scope = False, self._scope
-        self._publish("decisions", self._handler.runtime.decide(**scope).to_dict())
+    def _check_health(self, site: str, missing: dict[str, str]) -> None:
+        before, now = self._health.pop(site, {}), self.loop.runtime.health_at(site)
+        for signal, why in missing.items():
+            is_failing = why.startswith((reasons.TIMEOUT, reasons.ERROR))
+            if why == reasons.RESTING or (is_failing and before.get(signal) == _FAILING):
+                now[signal] = _FAILING
+        for signal in before | now:
+            if now.get(signal) != before.get(signal):
+                self._alarm("health", site, signal, now.get(signal))
+        if now:
+            self._health[site] = now
 
-    def _take_feedback(self, payload: bytes) -> None:
-        if self._monitor is None:
-            raise DataError("feedback needs an audit log. Start the service with --log FILE.")
-        message = parse_object(payload)
-        outcome = Outcome(message.get("id"), message.get("outcome"), message.get("label"))
-        for site, task, alarm in self._monitor.record([outcome]):
-            _logger.warning("Drift at site %r, task %r: %s.", site, task, alarm)
-            self._publish("alarms", {"site": site, "task": task, **asdict(alarm)}, qos=1)
+    def _alarm(self, kind: str, site: str, name: str, why: str | None) -> None:
+        """Say that a signal's sensor (`health`) or a `source` has failed or, with None, is back."""
+        about = {"signal" if kind == "health" else "source": name, "problem": why}
+        self._publish(f"{self._prefix}/alarms", {"site": site, "kind": kind, **about})
+        if kind == "health" and why is not None:
+            _logger.warning("Signal %r at site %r: %s.", name, site, why)
+        if self._home is not None:
+            self._home.show_problem(kind, site, name, why)
+
+    def _drifted(self, alarm: dict[str, Any]) -> None:
+        self._publish(f"{self._prefix}/alarms", alarm)
+        if self._home is not None:
+            self.loop.call(partial(self._home.show_drift, alarm))
 
     def _load_next(self) -> None:
         with self._loading:
             try:
                 runtime = self._load()
             except EdgefuseError as error:
-                _logger.error("Still running the old artifact: %s", error)
-                self._complain(f"still running the old artifact: {error}")
+                self._keep_old(error)
             else:
-                self._jobs.put(lambda: self._swap(runtime))
+                self.loop.call(partial(self._swap, runtime))
 
     def _swap(self, runtime: Runtime) -> None:
-        with self._lock:
-            old, self._handler = self._handler.runtime, MessageHandler(runtime)
-            runtime.take_over(old)
+        old = self.loop.runtime
+        try:
+            self.loop.swap(runtime)
+        except ConfigError as error:
+            runtime.close()
+            self._keep_old(error)
+            return
         old.close()
         _logger.info("Now running artifact %s.", runtime.artifact.id)
+        if self._home is not None:
+            self._home.start_afresh(old.artifact.id)
 
-    def _complain(self, error: str) -> None:
-        self._publish("errors", {"error": error})
+    def _keep_old(self, error: Exception) -> None:
+        _logger.error("Still running the old artifact: %s", error)
+        self._emit({"error": f"still running the old artifact: {error}"})
 
-    def _publish(self, topic: str, message: dict[str, Any], qos: int = 0) -> None:
-        self._client.publish(f"{self._prefix}/{topic}", json.dumps(message), qos)
+    def _publish(self, topic: str, message: Any, retain: bool = False) -> Any:
+        """Send at QoS 1, so that it waits for a broker that is away."""
+        text = message if isinstance(message, str) else json.dumps(message)
+        return self._connection.client.publish(topic, text, 1, retain)

@@ -1,0 +1,143 @@
+"""What `run` and `serve` share: the options for sources, and the loop that they make."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgefuse.cli import options
+from edgefuse.errors import ConfigError
+
+if TYPE_CHECKING:
+    from edgefuse.field.sources.broker import Broker
+    from edgefuse.field.sources.loop import Loop
+    from edgefuse.field.sources.recorder import Record, Recorder
+    from edgefuse.runtime import Runtime
+
+sources = options.together(
+    click.option("--sources", "file", metavar="FILE", help="Where each reading comes from."),
+    click.option(
+        "--source",
+        "given",
+        multiple=True,
+        metavar="NAME=FILE",
+        help="A video or sound for one reading: a file, a device or an address.",
+    ),
+    click.option(
+        "--every",
+        "every_s",
+        type=click.FloatRange(0, min_open=True),
+        metavar="SECONDS",
+        help="Decide at this period, not on each reading.",
+    ),
+    click.option("--every-frame", is_flag=True, help="Run the models on unchanged scenes too."),
+    click.option("--boxes", is_flag=True, help="Put each detector's boxes in the record."),
+    click.option(
+        "--keep-asked", metavar="DIR", help="Keep the picture or sound behind each question."
+    ),
+)
+broker = options.together(
+    click.option("--host", default="localhost", show_default=True, help="The MQTT broker."),
+    click.option("--port", type=click.IntRange(1, 65535), help="1883, or 8883 with TLS."),
+    click.option("--tls", is_flag=True, help="Use TLS, with the system's certificates."),
+    click.option("--ca-file", metavar="FILE", help="Use TLS, and trust this authority."),
+    click.option("--cert-file", metavar="FILE", help="This client's certificate."),
+    click.option("--key-file", metavar="FILE", help="That certificate's key."),
+    click.option(
+        "--allow-plain-login", is_flag=True, help="Send the password to another host without TLS."
+    ),
+)
+_BROKER_KEYS = ("host", "port", "tls", "ca_file", "cert_file", "key_file", "allow_plain_login")
+
+
+@dataclass
+class Live:
+    """The `sources` and `broker` options, as given."""
+
+    file: str | None
+    given: tuple[str, ...]
+    every_s: float | None
+    every_frame: bool
+    boxes: bool
+    keep_asked: str | None
+    log: str | None
+    connection: dict[str, Any]
+
+    @classmethod
+    def taken_from(cls, given: dict[str, Any]) -> Live:
+        """Take these options out of a command's, which leaves those of `edgefuse.load`."""
+        own = [field.name for field in fields(cls)][:-2]
+        connection = {key: given.pop(key) for key in _BROKER_KEYS}
+        live = cls(**{key: given.pop(key) for key in own}, log=given["log"], connection=connection)
+        if live.keep_asked and not live.log:
+            raise ConfigError("--keep-asked needs --log FILE, where the questions are recorded.")
+        return live
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.file or self.given)
+
+    def check_beside(self, data: str | None) -> None:
+        """Refuse options of `run` that would do nothing with its DATA."""
+        if data is not None and (self.has_sources or "://" in data):
+            raise ConfigError("give either DATA, which is a file of rows, or --source NAME=FILE.")
+        if not self.has_sources and (self.every_s or self.every_frame or self.keep_asked):
+            raise ConfigError("--every, --every-frame and --keep-asked need --source or --sources.")
+
+    def run(self, runtime: Runtime, emit: Callable[[Record], None]) -> None:
+        """Pass on the sources' records until they end, or the user stops it."""
+        loop = self.loop(runtime, emit, is_service=False)
+        with on_signals(SIGTERM=loop.stop, SIGINT=loop.stop), ExitStack() as opened:
+            if topics := dict.fromkeys(loop.devices.topics, 0):
+                from edgefuse.field.sources.broker import Connection
+
+                callbacks = loop.receive, loop.set_connected, loop.stop
+                connection = Connection(self.broker(), topics, *callbacks)
+                opened.callback(connection.close)
+                connection.start()
+                connection.wait()
+            loop.run()
+
+    def broker(self) -> Broker:
+        from edgefuse.field.sources.broker import Broker
+
+        return Broker(**self.connection)
+
+    def recorder(self, emit: Callable[[Record], None]) -> Recorder:
+        from edgefuse.field.sources.recorder import Recorder
+
+        if not (self.keep_asked and self.log):
+            return Recorder(emit, None, self.boxes)
+        from edgefuse.field.review.store import MediaStore
+
+        return Recorder(emit, MediaStore(self.keep_asked, self.log), self.boxes)
+
+    def loop(self, runtime: Runtime, emit: Callable[[Record], None], is_service: bool) -> Loop:
+        from edgefuse.field.sources.loop import Loop
+        from edgefuse.field.sources.spec import load_sources
+
+        return Loop(
+            runtime,
+            load_sources(runtime, self.file, self.given),
+            self.recorder(emit),
+            every_s=self.every_s,
+            every_frame=self.every_frame,
+            is_service=is_service,
+        )
+
+
+@contextmanager
+def on_signals(**actions: Callable[[], None]) -> Iterator[None]:
+    """Call each action on the signal that it is named for, where the system has that one."""
+    with ExitStack() as changed:
+        for name, action in actions.items():
+            if number := getattr(signal, name, None):
+                before = signal.signal(number, partial(lambda action, *_: action(), action))
+                changed.callback(signal.signal, number, before)
+        yield

@@ -1,0 +1,126 @@
+"""A video source's newest frame, and whether the scene has changed enough to run its models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from edgefuse.errors import import_extra
+
+_MOST_CELLS_ACROSS, _LEAST_CELL_PIXELS = 240, 4
+_CHANGE = 12  # of 255, in a cell's mean brightness or colour: above a sensor's noise
+_LARGE_SHARE, _MOTION_SHARE = 0.03, 0.003  # of the cells
+_RESTLESS_S, _RESTLESS_CELLS = 2.0, 4
+_MOTION_SPAN_S = 0.5
+_SHARE_OF_STEADY_TIME = 0.25
+
+
+class Camera:
+    """Compares each frame with the one that was last run, on a grid of small cells.
+
+    One changed cell is enough, so a crack or a far figure is seen at once. Cells that keep changing
+    while the answer stays the same, as with leaves or a clock, count only as part of a large
+    change. An answer that has just changed is trusted for less time, as a cache trusts a page that
+    has just changed (the adaptive time to live of Cate 1992).
+
+    Attributes
+    ----------
+    frame : the newest `av.VideoFrame`, or None
+    was_run : whether the models have had that frame
+    """
+
+    def __init__(self, longest_reuse_s: float) -> None:
+        reformatter = import_extra("av.video.reformatter", "capture").VideoReformatter
+        self._to_rgb, self._to_cells = reformatter(), reformatter()
+        self._longest_reuse_s = longest_reuse_s
+        self._motion_cells, self._motion_s = np.zeros(0, np.uint8), -math.inf
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the scene, so that the next frame is run."""
+        self.frame: Any = None
+        self.was_run = False
+        self._time_s = self._run_s = self._answer_s = -math.inf
+        self._answer: Hashable = None
+        self._cells: np.ndarray | None = None
+        self._run_cells = self._changed_s = self._restless_s = np.zeros(0)
+
+    def distrust(self) -> None:
+        """Have the next frame run, whatever it shows."""
+        self._run_s = -math.inf
+
+    def show(self, frame: Any, time_s: float) -> None:
+        """Take the newest frame, at seconds on its source's clock."""
+        self.frame, self._time_s, self._cells, self.was_run = frame, time_s, None, False
+
+    def pixels(self) -> np.ndarray:
+        """Return the frame as upright RGB, uint8 (height, width, 3)."""
+        pixels = self._to_rgb.reformat(self.frame, format="rgb24").to_ndarray()
+        return np.rot90(pixels, round(self.frame.rotation / 90))
+
+    def is_unchanged(self) -> bool:
+        """Say whether the outputs for the frame last run may stand for this one."""
+        age_s = self._time_s - self._run_s
+        if not 0 <= age_s < self._longest_reuse_s - 1e-6:
+            return False
+        if (difference := self._difference(self._run_cells)) is None:
+            return False
+        if not (largest := difference.max()):
+            return True
+        if age_s > _SHARE_OF_STEADY_TIME * (self._run_s - self._answer_s):
+            return False
+        if largest <= _CHANGE:
+            return True
+        changed = difference > _CHANGE
+        if np.count_nonzero(changed) > _LARGE_SHARE * changed.size:
+            return False
+        return bool(self._restless_s[changed].min() > self._time_s - _RESTLESS_S)
+
+    def note_run(self, answer: Hashable) -> None:
+        """Remember that the newest frame was run, and what came of it."""
+        self.was_run = True
+        if not self._longest_reuse_s:
+            return
+        difference, now_s = self._difference(self._run_cells), self._time_s
+        if difference is None or answer != self._answer:
+            self._answer, self._answer_s = answer, -math.inf if difference is None else now_s
+            self._changed_s, self._restless_s = np.full((2, *self._grid().shape[1:]), -math.inf)
+        elif (changed := difference > _CHANGE).any():
+            near = _dilated(changed, _RESTLESS_CELLS)
+            self._restless_s[near & (self._changed_s > now_s - _RESTLESS_S)] = now_s
+            self._changed_s[near] = now_s
+        self._run_cells, self._run_s = self._grid(), now_s
+
+    def sees_motion(self) -> bool:
+        """Say whether the scene differs from that of a moment ago, for opening a visit."""
+        difference = self._difference(self._motion_cells)
+        if not 0 <= self._time_s - self._motion_s < _MOTION_SPAN_S:
+            self._motion_cells, self._motion_s = self._grid(), self._time_s
+        return difference is not None and bool((difference > _CHANGE).mean() > _MOTION_SHARE)
+
+    def _grid(self) -> np.ndarray:
+        """Return each cell's mean Y, U and V, uint8 (3, rows, columns)."""
+        if self._cells is None:
+            width, height = self.frame.width, self.frame.height
+            side = max(_LEAST_CELL_PIXELS, math.ceil(max(width, height) / _MOST_CELLS_ACROSS))
+            size = math.ceil(width / side), math.ceil(height / side)
+            small = self._to_cells.reformat(self.frame, *size, "yuv444p", interpolation="AREA")
+            self._cells = small.to_ndarray()
+        return self._cells
+
+    def _difference(self, other: np.ndarray) -> np.ndarray | None:
+        """Return each cell's largest change, uint8 (rows, columns); None if the sizes differ."""
+        if (cells := self._grid()).shape != other.shape:
+            return None
+        return (np.maximum(cells, other) - np.minimum(cells, other)).max(axis=0)
+
+
+def _dilated(mask: np.ndarray, reach: int) -> np.ndarray:
+    mask = mask.copy()
+    for lines in (mask, mask.T) * reach:
+        lines[1:] |= lines[:-1]
+        lines[:-1] |= lines[1:]
+    return mask

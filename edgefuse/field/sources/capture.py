@@ -1,0 +1,166 @@
+"""Frames and sound from files, devices and the network, through FFmpeg (PyAV) or picamera2."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from time import monotonic
+from typing import Any
+
+from edgefuse.errors import DataError, import_extra
+from edgefuse.field.sources.microphone import Chunk
+from edgefuse.field.sources.spec import SourceSpec, without_addresses
+from edgefuse.limits import MAX_PICTURE_PIXELS
+
+Timed = Iterator[tuple[float, Any]]  # seconds on the source's clock, and a frame or a `Chunk`
+STALLED = "it has stalled"
+_OPEN_S = 10.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 4.0
+_PICAMERA_SIZE = (1280, 720)
+
+
+def captured(source: SourceSpec, chunk_s: float | None = None) -> Timed:
+    """Yield a source's frames (`av.VideoFrame`) or chunks of sound. Raises `DataError`."""
+    av = import_extra("av", "capture")
+    try:
+        if source.audio:
+            yield from _chunks(av, source, chunk_s)
+            return
+        due_s, period_s = -math.inf, 1 / (source.fps or math.inf)
+        is_picamera = source.is_device and source.address.startswith("picamera")
+        for time_s, frame in (_picamera if is_picamera else _frames)(av, source):
+            if time_s >= due_s - period_s / 100 or not period_s:
+                due_s = period_s + (due_s if time_s < due_s + period_s else time_s)
+                yield time_s, frame
+    except (av.ExitError, TimeoutError):
+        raise DataError(STALLED) from None
+    except av.FFmpegError as error:
+        raise DataError(str(error.strerror)) from None  # its full text holds the address
+    except (OSError, RuntimeError, ValueError, IndexError) as error:
+        raise DataError(without_addresses(str(error))) from None
+
+
+def follow(
+    source: SourceSpec,
+    stopping: threading.Event,
+    deliver: Callable[[Any], None],
+    lose: Callable[[str], None],
+) -> None:
+    """Pass on what a live source gives, and open it again whenever it is lost, until `stopping`."""
+    delay_s = _FIRST_RETRY_S
+    while not stopping.is_set():
+        try:
+            with closing(captured(source)) as items:  # type: ignore[type-var]
+                for _, item in items:
+                    if stopping.is_set():
+                        return
+                    deliver(item)
+                    delay_s = _FIRST_RETRY_S
+            lose("it has ended")
+        except DataError as error:
+            lose(str(error))
+        stopping.wait(delay_s)
+        delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+
+
+def check_libraries(source: SourceSpec) -> None:
+    """Say at the start what is not installed, since no retry would bring it."""
+    if source.address:
+        import_extra("av", "capture")
+    if source.is_device and source.address.startswith("picamera"):
+        try:
+            import picamera2  # noqa: F401
+        except ImportError:
+            raise DataError(
+                "`picamera` needs picamera2. Run: sudo apt install python3-picamera2, and make "
+                "the environment with --system-site-packages."
+            ) from None
+
+
+@contextmanager
+def _opened(av: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
+    options, format = {}, None
+    if source.is_device:
+        format = "v4l2" if source.video else "alsa"
+    elif source.is_live:
+        # FFmpeg would otherwise study the stream for 5 s, and trust any certificate.
+        options = {"rtsp_transport": "tcp", "analyzeduration": "500000", "tls_verify": "1"}
+    with av.open(
+        source.address,
+        format=format,
+        options=options | {"max_pixels": str(MAX_PICTURE_PIXELS)} | (source.options or {}),
+        timeout=(_OPEN_S, source.stall_s) if source.is_live else None,
+        metadata_errors="replace",
+    ) as container:
+        if (stream := container.streams.best(source.kind)) is None or not stream.codec_context:
+            raise DataError(f"it holds no {source.kind} that FFmpeg can decode")
+        yield container, stream
+
+
+def _decoded(av: Any, container: Any, stream: Any, source: SourceSpec) -> Iterator[Any]:
+    n_frames, stall_s = 0, source.stall_s if source.is_live else math.inf
+    due_s = monotonic() + _OPEN_S + stall_s
+    # A camera's other streams may go on after this one has stopped, which no timeout would catch.
+    for packet in container.demux() if source.is_live else container.demux(stream):
+        try:
+            frames = packet.decode() if packet.stream is stream else []
+        except av.FFmpegError:  # a damaged packet costs only its own frames
+            frames = []
+        if frames:
+            n_frames += len(frames)
+            yield from frames
+            due_s = monotonic() + stall_s
+        elif monotonic() > due_s:
+            raise TimeoutError
+    if not n_frames:
+        raise DataError(f"none of it can be decoded, or it is over {MAX_PICTURE_PIXELS:,} pixels")
+
+
+def _frames(av: Any, source: SourceSpec) -> Timed:
+    with _opened(av, source) as (container, stream):
+        start_s, period_s = (
+            (container.start_time or 0) / av.time_base,
+            1 / (stream.guessed_rate or 25),
+        )
+        last_s, is_live = -math.inf, source.is_live
+        for frame in _decoded(av, container, stream, source):
+            if is_live:  # many cameras stamp frames wrongly, or not at all
+                last_s = monotonic()
+            elif frame.time is not None and frame.time - start_s > last_s:
+                last_s = frame.time - start_s
+            else:
+                last_s = max(last_s + period_s, 0.0)
+            yield last_s, frame
+
+
+def _picamera(av: Any, source: SourceSpec) -> Timed:
+    from picamera2 import Picamera2
+
+    with Picamera2(int(source.address.partition(":")[2] or 0)) as camera:
+        # picamera2 names a format from its last byte to its first.
+        main = {"format": "BGR888", "size": _PICAMERA_SIZE}
+        camera.configure(camera.create_video_configuration(main=main))
+        camera.start()
+        while True:
+            pixels = camera.capture_array(wait=source.stall_s)
+            yield monotonic(), av.VideoFrame.from_ndarray(pixels, format="rgb24")
+
+
+def _chunks(av: Any, source: SourceSpec, chunk_s: float | None) -> Timed:
+    """Yield float samples at the source's own rate, each timed at its end."""
+    end_s = 0.0
+    with _opened(av, source) as (container, stream):
+        size = chunk_s and max(1, round(chunk_s * stream.rate))
+        converter = av.AudioResampler("flt", frame_size=size)
+
+        def converted() -> Iterator[Any]:
+            for frame in _decoded(av, container, stream, source):
+                frame.pts = None  # samples are counted, so a jump in their stamps drops none
+                yield from converter.resample(frame)
+            yield from converter.resample(None)
+
+        for chunk in converted():
+            end_s += chunk.samples / chunk.rate
+            yield end_s, Chunk(chunk.to_ndarray().reshape(chunk.samples, -1), chunk.rate)

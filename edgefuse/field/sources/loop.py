@@ -1,0 +1,194 @@
+"""The loop from sources to records, which `run` and `serve` share."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from edgefuse.errors import ConfigError
+from edgefuse.field.sources import capture
+from edgefuse.field.sources.devices import Devices
+from edgefuse.field.sources.playback import Playback
+from edgefuse.field.sources.recorder import Recorder
+from edgefuse.field.sources.site import Site
+from edgefuse.field.sources.sites import Sites
+from edgefuse.field.sources.spec import SiteSpec, SourceSpec, check_readings
+from edgefuse.limits import MAX_WAITING_BYTES
+from edgefuse.runtime import Runtime
+from edgefuse.runtime.scheduler import clock_s
+
+Job = Callable[[], None]
+_IDLE_WAIT_S, _VISIT_WAIT_S = 0.25, 0.02
+_BYTES_PER_JOB = 4096  # the Python objects around a small message
+_FLOODED = "input is coming faster than it can be read, and some is lost."
+
+
+class Loop:
+    """Other threads only post what arrives. This one takes all that is waiting, and then decides.
+
+    So a slow model skips frames and older readings, and builds no queue. Recordings skip nothing:
+    they are played in real time if `is_service` or beside anything live, or else at full speed on
+    their own clock.
+
+    Attributes
+    ----------
+    on_turn : called between jobs, and at least four times a second while nothing is stuck
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        specs: dict[str, SiteSpec],
+        recorder: Recorder,
+        *,
+        every_s: float | None = None,
+        every_frame: bool = False,
+        is_service: bool = False,
+    ) -> None:
+        self.runtime, self.every_s, self.recorder, self._specs = runtime, every_s, recorder, specs
+        self.on_turn: Job = lambda: None
+        sources = [source for spec in specs.values() for source in spec.sources.values()]
+        if not is_service and sources and all(source.clock for source in sources):
+            self.every_s = every_s or 1.0  # nothing else would prompt a decision
+        self._has_end = not is_service and (
+            any(s.is_recording for s in sources) and not any(s.is_live for s in sources)
+        )
+        self._is_real_time = not self._has_end or any(source.mqtt for source in sources)
+        if self._is_real_time:
+            runtime.guard_against_hangs()
+        self._played_s = 0.0
+        self.clock = clock_s if self._is_real_time else lambda: self._played_s
+        self.sites = Sites(specs, partial(self._site, reuses=not every_frame))
+        self._sources = [
+            (site, name, source)
+            for site in self.sites.listed
+            for name, source in site.spec.sources.items()
+        ]
+        self.devices = Devices([own for own in self._sources if own[2].mqtt], recorder)
+        self._jobs: queue.SimpleQueue[tuple[Job, int]] = queue.SimpleQueue()
+        self._posting, self._n_posted, self._n_taken = threading.Lock(), 0, 0
+        self._is_stopped = self._is_flooded = False
+        self._refusal: str | None = None
+        for source in sources:
+            capture.check_libraries(source)
+        self._playback = Playback([own for own in self._sources if own[2].is_recording], recorder)
+
+    def run(self) -> None:
+        """Decide until `stop`, or until the recordings end if there is no camera or microphone."""
+        stopping, playback = threading.Event(), self._playback
+        for own in self._sources:
+            if own[2].is_live:
+                threading.Thread(target=self._follow, args=(*own, stopping), daemon=True).start()
+        start_s = self.clock()
+        tick_s = start_s + (self.every_s or math.inf)
+        try:
+            while not self._is_stopped and (playback.next_s < math.inf or not self._has_end):
+                cue_s = start_s + playback.next_s
+                if self._is_real_time:
+                    self._work(until_s=min(tick_s, cue_s))
+                now_s = self.clock() if self._is_real_time else tick_s
+                self._played_s = playback.next_s if now_s >= cue_s else now_s - start_s
+                if now_s >= cue_s:
+                    playback.play()
+                if is_tick := self.clock() >= tick_s:
+                    tick_s = max(tick_s + (self.every_s or 0), self.clock())
+                self.step(is_tick)
+                self.on_turn()
+        finally:
+            stopping.set()
+        for site in self.sites.listed:
+            site.finish()
+        if self._refusal is not None:
+            raise ConfigError(self._refusal)
+
+    def stop(self, refusal: str | None = None) -> None:
+        """Make `run` return, or raise `refusal`. A signal handler may call it."""
+        self._is_stopped, self._refusal = True, refusal or self._refusal
+        self.call(lambda: None)
+
+    def call(self, job: Job) -> None:
+        """Have the loop's thread do something. A signal handler may call it."""
+        self._jobs.put((job, 0))
+
+    def post(self, job: Job, n_bytes: int) -> None:
+        """Like `call`, for input, of which only so much may wait."""
+        with self._posting:
+            was_flooded = self._is_flooded
+            self._is_flooded = self._n_posted - self._n_taken > MAX_WAITING_BYTES
+            if not self._is_flooded:
+                self._n_posted += n_bytes + _BYTES_PER_JOB
+                self._jobs.put((job, n_bytes + _BYTES_PER_JOB))
+            elif not was_flooded:
+                self.call(partial(self.recorder.complain, _FLOODED))
+                self.call(self.devices.withdraw)  # what is lost may be a change of state
+
+    def receive(self, message: Any) -> None:
+        """Post a device's MQTT message."""
+        job = partial(self.devices.hear, message.topic, message.payload, message.retain)
+        self.post(partial(job, self.clock()), len(message.payload))
+
+    def set_connected(self, is_up: bool) -> None:
+        """Without the broker a device may change unseen, so its state no longer counts."""
+        if not is_up:
+            self.call(self.devices.withdraw)
+
+    def step(self, is_tick: bool = False) -> None:
+        """Give each site its turn to decide."""
+        for site, is_due in self.sites.turns(is_tick if self.every_s else None):
+            with self.recorder:
+                site.step(is_due)
+
+    def swap(self, runtime: Runtime) -> None:
+        """Carry on with another artifact. Raises `ConfigError` if the sources do not suit it."""
+        check_readings(runtime, self._specs)
+        runtime.guard_against_hangs()
+        self.runtime = runtime
+        for site in self.sites:
+            site.swap(runtime)
+
+    def _site(self, name: str, spec: SiteSpec, reuses: bool) -> Site:
+        timer: Callable[[], float | None] = time.time if spec.sources else lambda: None
+        if any(source.is_recording for source in spec.sources.values()):
+            timer = lambda: self._played_s  # noqa: E731
+        return Site(name, spec, self.runtime, self.recorder, self.clock, timer, reuses)
+
+    def _work(self, until_s: float) -> None:
+        """Wait for a job, and do it and all that have come by then."""
+        has_visit = any(site.visit for site in self.sites.listed)
+        wait_s = min(until_s - self.clock(), _VISIT_WAIT_S if has_visit else _IDLE_WAIT_S)
+        try:
+            jobs = deque([self._jobs.get(timeout=max(wait_s, 0))])
+        except queue.Empty:
+            return
+        jobs.extend(self._jobs.get() for _ in range(self._jobs.qsize()))
+        for site in self.sites.listed:
+            site.expire()
+        while jobs and not self._is_stopped:
+            job, n_bytes = jobs.popleft()
+            with self.recorder:
+                job()
+            self._n_taken += n_bytes
+            self.on_turn()
+
+    def _follow(self, site: Site, name: str, source: SourceSpec, stop: threading.Event) -> None:
+        """Run on a live source's own thread. All of its sound waits, but only its newest frame."""
+        newest: deque[tuple[Any, float]] = deque(maxlen=1)
+
+        def see() -> None:
+            if newest:
+                site.see(name, *newest.pop())
+
+        def deliver(item: Any) -> None:
+            if source.audio:
+                self.post(partial(site.hear, name, item), item.samples.nbytes)
+            else:
+                newest.append((item, self.clock()))
+                self.post(see, 0)
+
+        capture.follow(source, stop, deliver, lambda why: self.call(partial(site.lose, name, why)))

@@ -1,0 +1,101 @@
+"""Where a loop's results go: the log, the store of pictures and sounds, and the records."""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from edgefuse.errors import EdgefuseError, import_extra
+from edgefuse.field.sources.visit import Look
+from edgefuse.media import Needs, Picture, Sound
+from edgefuse.runtime import Runtime
+
+if TYPE_CHECKING:
+    from edgefuse.field.review.store import MediaStore
+
+Record = dict[str, Any]
+_SUFFIXES = {b"\xff\xd8\xff": ".jpg", b"\x89PN": ".png"}
+_logger = logging.getLogger("edgefuse")
+
+
+class Recorder:
+    """Passes each record to `emit`. With a `store`, it keeps the media behind each question.
+
+    As a context, it turns an `EdgefuseError` into an error record: bad input costs only itself.
+
+    Attributes
+    ----------
+    on_problem : takes a site, a source, and why it gives nothing, or None once it is back
+    """
+
+    def __init__(
+        self, emit: Callable[[Record], None], store: MediaStore | None = None, boxes: bool = False
+    ) -> None:
+        self.emit, self._store, self.keeps_media = emit, store, store is not None
+        self._boxes = boxes
+        self.on_problem: Callable[[str, str, str | None], None] = lambda site, source, why: None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if is_ours := isinstance(error, EdgefuseError):
+            self.complain(str(error))
+        return is_ours
+
+    def complain(self, error: str) -> None:
+        self.emit({"error": error})
+
+    def note_problem(self, site: str, source: str, why: str | None) -> None:
+        where = f"Source {source!r}" + (f" at {site!r}" if site else "")
+        if why is None:
+            _logger.info("%s is back.", where)
+        else:
+            _logger.warning("%s is missing: %s.", where, why)
+        self.on_problem(site, source, why)
+
+    def record(self, runtime: Runtime, look: Look, is_repeat: bool = False) -> None:
+        """A repeat has the id of the decision that it repeats, and is not logged again."""
+        if not is_repeat:
+            runtime.record(look.decision)
+            self.keep(runtime, look)
+        record = look.decision.to_dict(self._boxes)
+        if look.time_s is not None:
+            record["time"] = round(look.time_s, 6)
+        self.emit(record | {"reused": True} if is_repeat else record)
+
+    def keep(self, runtime: Runtime, look: Look) -> None:
+        """Store the pictures and sounds behind a logged decision, if it asks."""
+        decision = look.decision
+        if self._store is None or decision.id is None or decision.action != "ask":
+            return
+        for name, reading in look.media.items():
+            if name in runtime.media and reading is not None:
+                try:
+                    self._store.keep(decision.id, name, *_encoded(reading, runtime.media[name]))
+                except (EdgefuseError, ValueError, OSError) as error:
+                    _logger.warning("Cannot keep %s of decision %d: %s", name, decision.id, error)
+
+
+def _encoded(reading: Any, needs: Needs) -> tuple[bytes, str]:
+    """Return a reading as a file that a browser shows, and that file's suffix."""
+    file = io.BytesIO()
+    reading = np.asarray(reading) if isinstance(reading, list) else reading
+    if needs.kind == "sound":
+        if not isinstance(reading, Sound):
+            reading = Sound(reading) if isinstance(reading, np.ndarray) else Sound.read(reading)
+        rate_hz = round(reading.rate_hz or needs.rate_hz)
+        import_extra("soundfile", "media").write(file, reading.samples, rate_hz, format="WAV")
+        return file.getvalue(), ".wav"
+    if isinstance(reading, bytes) and reading[:3] in _SUFFIXES:
+        return reading, _SUFFIXES[reading[:3]]
+    pixels = Picture(reading).pixels[..., :3]
+    if pixels.dtype != np.uint8:  # spread whatever range it has over 8 bits
+        pixels = np.interp(pixels, (pixels.min(), pixels.max()), (0, 255)).astype(np.uint8)
+    image = import_extra("PIL.Image", "media").fromarray(pixels.squeeze())
+    image.save(file, "JPEG", quality=92)
+    return file.getvalue(), ".jpg"

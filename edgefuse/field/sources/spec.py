@@ -1,0 +1,251 @@
+"""The sources file. Field names are its YAML keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from edgefuse.config.loading import read_yaml
+from edgefuse.config.schema import from_plain
+from edgefuse.errors import ConfigError, ReadingError, choices
+from edgefuse.limits import MAX_SOURCES
+from edgefuse.runtime import Runtime
+
+_KEYS = {  # each kind of source, and the other keys that it takes
+    "video": ("fps", "max_age_s", "options"),
+    "audio": ("max_age_s", "options"),
+    "mqtt": ("field", "where", "invert", "on_change", "availability", "max_age_s"),
+    "clock": (),
+}
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "http", "https", "tcp", "udp")
+_DEVICES = {
+    "video": re.compile(r"picamera(:\d)?$|/dev/"),
+    "audio": re.compile(r"(default|sysdefault|pulse|pipewire|dsnoop|hw|plughw)(:|$)"),
+}
+_STALL_S = 3.0
+_MEDIA = {"video": "picture", "audio": "sound"}
+
+
+@dataclass
+class SourceSpec:
+    """Where one reading comes from. It has one of `video`, `audio`, `mqtt` and `clock`."""
+
+    video: str | None = None
+    audio: str | None = None
+    mqtt: str | None = None
+    clock: Literal["hour", "weekday", "month"] | None = None
+    fps: float | None = None
+    options: dict[str, str] | None = None  # FFmpeg's, for opening it
+    field: str | None = None  # a path into a JSON message, as in `after.score`
+    where: dict[str, str] | None = None  # {path: value} that a message must have
+    invert: bool = False
+    on_change: bool = False
+    availability: tuple[str, ...] = ()
+    max_age_s: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KEYS if getattr(self, kind) is not None)
+
+    @property
+    def address(self) -> str:
+        """What FFmpeg opens. It may hold a password, so no message may show it."""
+        return self.video or self.audio or ""
+
+    @property
+    def is_device(self) -> bool:
+        return self.kind in _DEVICES and bool(_DEVICES[self.kind].match(self.address))
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it is a camera or microphone, here or on the network."""
+        return self.is_device or "://" in self.address
+
+    @property
+    def is_recording(self) -> bool:
+        return self.kind in _MEDIA and not self.is_live
+
+    @property
+    def stall_s(self) -> float:
+        """How long a camera or microphone may give nothing before it counts as lost."""
+        return self.max_age_s or max(_STALL_S, _STALL_S / (self.fps or 1))
+
+    @property
+    def is_state(self) -> bool:
+        """Whether its value holds until it changes, and so outlives a visit."""
+        return self.on_change or self.clock is not None
+
+
+@dataclass
+class EventSpec:
+    """What opens a visit, and what ends it."""
+
+    opens: tuple[str, ...]
+    quiet_s: float = 5.0
+    max_s: float = 10.0
+
+
+@dataclass
+class SiteSpec:
+    """The sensors of one place."""
+
+    sources: dict[str, SourceSpec] = field(default_factory=dict)
+    event: EventSpec | None = None
+    task: str = ""
+
+    @property
+    def opens(self) -> tuple[str, ...]:
+        """The sources that open a visit."""
+        return self.event.opens if self.event else ()
+
+
+@dataclass
+class _File:
+    sources: dict[str, SourceSpec] = field(default_factory=dict)
+    event: EventSpec | None = None
+    task: str = ""
+    sites: dict[str, SiteSpec] = field(default_factory=dict)
+
+
+def load_sources(
+    runtime: Runtime, path: str | None = None, given: Sequence[str] = ()
+) -> dict[str, SiteSpec]:
+    """Return {site: its sensors}, checked against an artifact. The unnamed site is "".
+
+    `given` holds `NAME=FILE`, each in place of the file's source of that name.
+    """
+    if path is not None and "://" in path:
+        raise ConfigError(
+            "--sources takes a YAML file. For one address, use --source NAME=ADDRESS."
+        )
+    try:
+        file = _File() if path is None else from_plain(_File, _whole(read_yaml(Path(path))))
+        if file.sites and (file.sources or file.event or file.task):
+            raise ConfigError("with `sites`, put `sources`, `event` and `task` under each site.")
+        folder = Path(path or ".").absolute().parent
+        sites = file.sites or {"": SiteSpec(file.sources, file.event, file.task)}
+        if sum(len(site.sources) for site in sites.values()) > MAX_SOURCES:
+            raise ConfigError(f"it is over the limit of {MAX_SOURCES} sources.")
+        replaced = _given(runtime, given)
+        if replaced and len(sites) > 1:
+            raise ConfigError("--source cannot say which of several sites it is for.")
+        for name, site in sites.items():
+            key = f"sites.{name}." if name else ""
+            site.sources = {
+                own: _checked(source, folder, f"{key}sources.{own}")
+                for own, source in site.sources.items()
+                if own not in replaced
+            } | replaced
+            if path is not None and not site.sources:
+                raise ConfigError(f"{key}sources: give one, as in `frame: {{video: /dev/video0}}`.")
+            _check_event(site, key + "event")
+        check_readings(runtime, sites)
+    except ConfigError as error:
+        raise ConfigError((f"{path}: " if path else "") + without_addresses(str(error))) from None
+    return sites
+
+
+def check_readings(runtime: Runtime, sites: dict[str, SiteSpec]) -> None:
+    """Refuse sources that an artifact could not use."""
+    config = runtime.artifact.config
+    names = (*config.readings, *config.checks, *config.quality_keys, *config.output_keys)
+    for site_name, site in sites.items():
+        for name, source in site.sources.items():
+            key = (f"sites.{site_name}." if site_name else "") + f"sources.{name}"
+            if name not in names and name not in site.opens:
+                raise ConfigError(
+                    f"{key}: the artifact has no such reading. "
+                    + choices(name, (*config.readings, *config.checks))
+                )
+            if name in config.quality_keys and source.is_state:
+                raise ConfigError(f"{key}: a quality lasts only until its reading is replaced.")
+            if (name in names or source.audio) and (wanted := _MEDIA.get(source.kind)):
+                takers = [n for n, needs in runtime.media.items() if needs.kind == wanted]
+                if name not in takers:
+                    raise ConfigError(
+                        f"{key}: no model takes a {wanted} under that name. {choices(name, takers)}"
+                    )
+        try:
+            config.task_named(site.task)
+        except ReadingError as error:
+            raise ConfigError(f"task: {error}") from None
+    if len(sites) > 1 and (kept := [n for n, s in config.signals.items() if s.keep_state]):
+        raise ConfigError(
+            f"sites: {kept[0]!r} has `keep_state`, so sites cannot share its model. "
+            "Run a service for each."
+        )
+
+
+def without_addresses(text: str) -> str:
+    """Blank whatever could be part of an address with a password in it."""
+    return re.sub(r"'[^']*(://|@)[^']*'\S*|\S*(://|@|password=)\S*", "(an address)", text)
+
+
+def _whole(data: Any) -> Any:
+    """Refuse an address that YAML has cut at its commas: errors would name the pieces as keys."""
+    if isinstance(data, dict):
+        if None in data.values() and any("://" in x for x in data.values() if isinstance(x, str)):
+            raise ConfigError("a key beside an address has no value. Put the address in quotes.")
+        for value in data.values():
+            _whole(value)
+    return data
+
+
+def _given(runtime: Runtime, given: Sequence[str]) -> dict[str, SourceSpec]:
+    sources = {}
+    for text in given:
+        name, _, address = text.partition("=")
+        if name not in runtime.media or not address or name in sources:
+            raise ConfigError(
+                f"--source {name}: expected NAME=FILE, once for each picture or sound that a "
+                f"model takes. {choices(name, runtime.media)}"
+            )
+        is_video = runtime.media[name].kind == "picture"
+        source = SourceSpec(video=address) if is_video else SourceSpec(audio=address)
+        sources[name] = _checked(source, Path.cwd(), f"--source {name}")
+    return sources
+
+
+def _checked(source: SourceSpec, folder: Path, key: str) -> SourceSpec:
+    """Return a source with the full path of its file."""
+    if [getattr(source, kind) is None for kind in _KEYS].count(False) != 1:
+        raise ConfigError(f"{key}: give exactly one of {', '.join(_KEYS)}.")
+    kind, unset = source.kind, vars(SourceSpec())
+    for name, value in vars(source).items():
+        if value != unset[name] and name not in (kind, *_KEYS[kind]):
+            raise ConfigError(f"{key}.{name}: `{kind}` has no such key. {choices('', _KEYS[kind])}")
+    for name in ("fps", "max_age_s"):
+        if (number := getattr(source, name)) is not None and number <= 0:
+            raise ConfigError(f"{key}.{name}: must be above 0; found {number:g}.")
+    for topic in () if source.mqtt is None else (source.mqtt, *source.availability):
+        if not 0 < len(topic.encode()) < 1024 or set(topic) & set("+#\0"):
+            raise ConfigError(f"{key}: {topic[:80]!r} must be one whole topic, without + or #.")
+    if "://" in source.address and source.address.partition("://")[0] not in _SCHEMES:
+        raise ConfigError(f"{key}.{kind}: unknown kind of address. {choices('', _SCHEMES)}")
+    if not source.is_recording:
+        return source
+    file = folder / Path(source.address).expanduser()
+    if not file.is_file():
+        devices = "/dev/video0, picamera" if source.video else "default, plughw:1"
+        raise ConfigError(
+            f"{key}: there is no file {str(file)!r}. Give a file, an address that starts with "
+            f"{' or '.join(_SCHEMES)}, or a device: {devices}."
+        )
+    return replace(source, video=str(file)) if source.video else replace(source, audio=str(file))
+
+
+def _check_event(site: SiteSpec, key: str) -> None:
+    if site.event is None:
+        return
+    triggers = [name for name, source in site.sources.items() if source.kind in ("mqtt", "video")]
+    for name in site.event.opens or ("",):
+        if name not in triggers:
+            raise ConfigError(
+                f"{key}.opens: {name!r} is not an mqtt or video source. {choices(name, triggers)}"
+            )
+    for name in ("quiet_s", "max_s"):
+        if getattr(site.event, name) <= 0:
+            raise ConfigError(f"{key}.{name}: must be above 0.")

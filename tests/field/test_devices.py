@@ -1,0 +1,232 @@
+"""MQTT devices, their state, visits and sites, on a clock that the tests move."""
+
+import io
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+import edgefuse
+from tests.field.helpers import rows_of
+from tests.field.sensors import GREEN, GREY, RED, Rig, colour_signal, fitted_on_outputs, picture
+
+A, B, UNSURE = [3, -3], [-3, 3], [0.1, 0]
+HOUR_S = 3600
+DOOR = {"mqtt": "zigbee2mqtt/door", "field": "contact", "on_change": True}
+MOTION = {"mqtt": "zigbee2mqtt/hall", "field": "occupancy", "on_change": True}
+VISITS = {
+    "sources": {"motion": MOTION, "face": {"mqtt": "face"}, "voice": {"mqtt": "voice"}},
+    "event": {"opens": "motion", "quiet_s": 5, "max_s": 10},
+}
+
+
+def pair(**more):
+    signals = {"face": {"kind": "logits"}, "voice": {"kind": "logits"}} | more.pop("signals", {})
+    return {"classes": ["a", "b"], "signals": signals, **more}
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    def make(config, sources=None, log=None, noise=1.5, **options):
+        runtime = edgefuse.load(fitted_on_outputs(config, noise=noise), log=log)
+        return Rig(runtime, sources, tmp_path, monkeypatch, **options)
+
+    return make
+
+
+@pytest.fixture
+def door(rig):
+    """A rig, and a function that gives the action on a sure face as things stand."""
+
+    def make(**keys):
+        made = rig(pair(decision={"checks": ["closed"]}), {"sources": {"closed": DOOR | keys}})
+        return made, lambda: made.say("readings/face", A)[0]["action"]
+
+    return make
+
+
+def actions(records):
+    return [(record["action"], record["label"]) for record in records]
+
+
+def test_messages_are_read_as_zigbee2mqtt_esphome_and_frigate_publish_them(rig, tmp_path, log):
+    signals = {name: {"kind": "category"} for name in ("contact", "bell", "who")}
+    sources = {
+        "contact": DOOR,
+        "bell": {"mqtt": "porch/binary_sensor/bell/state", "invert": True},
+        "who": {"mqtt": "frigate/events", "where": {"after.camera": "porch"}},
+        "frame": {"mqtt": "frigate/porch/person/snapshot"},
+    }
+    sources["who"]["field"] = "after.sub_label.0"
+    made = rig(pair(signals=signals | {"seen": colour_signal(tmp_path)}), {"sources": sources}, log)
+    assert "contact" not in made.say(DOOR["mqtt"], {"battery": 90, "contact": True})[0]["missing"]
+    assert made.say(DOOR["mqtt"], {"battery": 89}) == []
+    assert "bell" not in made.say("porch/binary_sensor/bell/state", b"ON")[0]["missing"]
+    assert made.say("frigate/events", {"after": {"camera": "yard", "sub_label": ["x", 1]}}) == []
+    made.say("frigate/events", {"after": {"camera": "porch", "sub_label": ["Bo", 0.9]}})
+    assert '{"contact": "1", "bell": "0", "who": "bo"}' in rows_of(log)[-1]["extras"]
+    [record] = made.say("frigate/events", {"after": {"camera": "porch", "sub_label": None}})
+    assert record["missing"]["who"] == "absent" and abs(record["time"] - time.time()) < 60
+
+    jpeg = io.BytesIO()
+    pytest.importorskip("PIL.Image").fromarray(picture(GREEN)).save(jpeg, "JPEG")
+    assert actions(made.say(sources["frame"]["mqtt"], jpeg.getvalue())) == [("act", "b")]
+    error, record = made.say(sources["frame"]["mqtt"], jpeg.getvalue()[:200])
+    assert "frigate/porch" in error["error"] and record["missing"]["seen"] == "absent"
+    assert "contact" not in record["missing"]
+
+
+def test_state_holds_until_a_battery_must_be_dead(door):
+    made, action = door()
+    assert action() == "block"
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    made.wait(24 * HOUR_S)
+    made.loop.devices.withdraw()  # the broker goes, and comes back with its retained message
+    made.wait(0)
+    assert action() == "block"
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    assert action() == "act"
+    made.wait(2 * HOUR_S)
+    assert action() == "block"
+
+
+@pytest.mark.parametrize("status", ["zigbee2mqtt/door/availability", "zigbee2mqtt/bridge/state"])
+def test_state_holds_until_its_device_goes_offline(door, status):
+    made, action = door()
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    made.say("zigbee2mqtt/door/availability", {"state": "online"}, retained=True)
+    made.wait(100 * HOUR_S)
+    assert action() == "act"
+    made.say(status, {"state": "offline"})
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    assert action() == "block"
+    made.say(status, b"online")
+    assert action() == "block"  # it may have opened meanwhile
+    made.say(DOOR["mqtt"], {"contact": True})
+    assert action() == "act"
+    assert made.problems == [("", "closed", "it is offline"), ("", "closed", None)]
+
+
+def test_without_on_change_a_retained_value_is_ignored_and_a_bad_one_withdraws(door):
+    made, action = door(on_change=False)
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    assert action() == "block"
+    for then in (partial(made.wait, 61), partial(made.say, DOOR["mqtt"], {"contact": "ajar"})):
+        made.say(DOOR["mqtt"], {"contact": True})
+        assert action() == "act"
+        then()
+        assert action() == "block"
+
+
+def test_the_clock_is_a_source(rig, log, monkeypatch):
+    monkeypatch.setattr(
+        time, "localtime", lambda: time.struct_time((2030, 5, 6, 13, 30, 0, 0, 1, 0))
+    )
+    signals = {"hour": {"kind": "category", "period": 24}, "day": {"kind": "category"}}
+    sources = {"hour": {"clock": "hour"}, "day": {"clock": "weekday"}}
+    rig(pair(signals=signals), {"sources": sources}, log).say("readings/face", A)
+    assert '{"hour": "13.5", "day": "0"}' in rows_of(log)[0]["extras"]
+
+
+def test_a_visit_acts_once_as_soon_as_it_is_sure(rig, log):
+    made = rig(pair(), VISITS, log)
+    assert made.say("face", A) == made.say(MOTION["mqtt"], {"occupancy": True}) == []
+    assert made.say("voice", UNSURE) == []
+    assert actions(made.say("face", B)) == [("act", "b")]
+    assert (
+        made.say("face", A) == made.say(MOTION["mqtt"], {"occupancy": True}) == made.wait(60) == []
+    )
+    assert len(rows_of(log)) == 1
+
+
+def test_a_visit_asks_once_and_nothing_of_it_counts_in_the_next(rig, log):
+    memory = {"past": {"kind": "history", "half_life_s": 60}}
+    sources = VISITS | {"sources": VISITS["sources"] | {"closed": DOOR}}
+    made = rig(pair(decision={"checks": ["closed"]}, signals=memory), sources, log)
+    made.say(DOOR["mqtt"], {"contact": True}, retained=True)
+    answers = []
+    for topic, reading in (("face", A), ("voice", [0, 0.3])):
+        answers += made.say(MOTION["mqtt"], {"occupancy": True})
+        for _ in range(6):
+            answers += made.say(topic, reading) + made.wait(0.3)
+        answers += made.say(MOTION["mqtt"], {"occupancy": False}) + made.wait(4.9)
+        n_before = len(answers)
+        answers += made.wait(0.2) + made.say(topic, reading)  # and one that comes late
+    assert [answer["action"] for answer in answers] == ["act", "ask"] and n_before == 1
+    assert answers[1]["missing"]["face"] == "absent" and len(rows_of(log)) == 2
+    assert answers[1]["label"] == "b"
+
+
+def test_with_a_promise_a_visit_takes_one_look_with_every_sensor(rig):
+    made = rig(pair(decision={"max_error": 0.05}), VISITS, noise=3)
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    assert made.say("face", A) == []
+    assert [record["action"] for record in made.say("voice", B)] == ["ask"]
+    assert made.say("face", A) == made.say("voice", A) == made.wait(20) == []
+    made.say(MOTION["mqtt"], {"occupancy": False})
+    assert made.say(MOTION["mqtt"], {"occupancy": True}) == made.say("face", A) == []
+    assert actions(made.say("voice", A)) == [("act", "a")]
+
+
+def test_a_visit_with_several_labels_waits_until_all_are_sure(rig):
+    made = rig(pair(multi_label=True), VISITS)
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    assert made.say("face", [4, 0]) == []
+    [asked] = made.wait(11)
+    assert (asked["action"], asked["unsure"]) == ("ask", ["b"]) and "a" in asked["labels"]
+    made.say(MOTION["mqtt"], {"occupancy": False})
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    [acted] = made.say("face", [4, 4])
+    assert (acted["action"], acted["labels"], acted["unsure"]) == ("act", ["a", "b"], [])
+
+
+def test_a_camera_opens_a_visit_and_its_question_keeps_its_picture(rig, tmp_path, log):
+    from edgefuse.field.review.store import MediaStore, media_of
+
+    config = {"classes": ["a", "b"], "signals": {"seen": colour_signal(tmp_path)}}
+    sources = {"sources": {"frame": {"video": "/dev/video0"}}, "event": {"opens": "frame"}}
+    made = rig(config, sources, log, store=MediaStore(tmp_path / "asked", log))
+
+    def watch(*colours):
+        return [record for colour in colours for record in made.show(picture(colour))]
+
+    assert watch(*[RED] * 20) == []
+    [asked] = watch(*[GREY] * 80)
+    [path] = media_of(log, asked["id"], asked["time"]).values()
+    kept = np.asarray(pytest.importorskip("PIL.Image").open(path))
+    assert asked["action"] == "ask" and np.abs(kept - np.array(GREY)).max() < 4
+    assert actions(watch(*[GREEN] * 80)) == [("act", "b")]
+    assert list((tmp_path / "asked").iterdir()) == [path]
+
+
+def test_sites_of_a_file_share_models_and_nothing_else(rig):
+    sites = {
+        name: {"sources": {"face": {"mqtt": f"{name}/face"}, "voice": {"mqtt": f"{name}/voice"}}}
+        for name in ("front", "back")
+    }
+    sites["back"]["task"] = "unlock"
+    made = rig(pair(), {"sites": sites})
+    made.say("front/face", A)
+    [back], [front] = made.say("back/voice", B), made.say("front/voice", A)
+    assert (back["site"], back["task"], back["missing"]) == ("back", "unlock", {"face": "absent"})
+    assert (front["site"], "task" in front, front["missing"]) == ("front", False, {})
+    assert "front, back" in made.say("readings/face", A)[0]["error"]
+
+
+def test_a_reading_that_names_one_site_never_counts_at_another(rig):
+    made = rig(pair())
+    made.say("readings", {"face": A, "site": "front"})
+    assert made.say("readings/voice", UNSURE)[0]["missing"] == {}
+    [back] = made.say("readings", {"site": "back"})
+    assert (back["site"], back["missing"]) == ("back", {"face": "absent"})
+    [front] = made.say("readings", {"site": "front"})
+    assert (front["missing"], front["label"]) == ({}, "a")
+
+
+def test_with_a_period_each_site_heard_from_gets_a_record(rig):
+    made = rig(pair(), every_s=1)
+    assert actions(made.wait(1, is_tick=True)) == [("abstain", None)]
+    for site, face in (("front", A), ("back", B)):
+        assert made.say("readings", {"face": face, "site": site}) == []
+    assert actions(made.wait(1, is_tick=True)) == [("act", "a"), ("act", "b")]

@@ -1,0 +1,245 @@
+"""`run` on recordings and streams, the reuse of outputs, and mistakes in the sources file."""
+
+import io
+import json
+import queue
+import re
+import socket
+import subprocess
+import sys
+import threading
+import types
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import edgefuse
+from edgefuse.cli import cli
+from edgefuse.field.sources import capture
+from edgefuse.field.sources.spec import SourceSpec
+from tests.field.helpers import rows_of
+from tests.field.sensors import (
+    GREEN,
+    GREY,
+    RATE_HZ,
+    RED,
+    WINDOW,
+    Rig,
+    colour_signal,
+    fitted_on_outputs,
+    peak_signal,
+    picture,
+    write_video,
+)
+from tests.helpers import EDGEFUSE, mutated
+
+av, soundfile = pytest.importorskip("av"), pytest.importorskip("soundfile")
+
+
+@pytest.fixture(scope="module")
+def artifact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    signals = {"seen": colour_signal(folder), "heard": peak_signal(folder)}
+    config = {"classes": ["red", "green"], "signals": signals | {"other": {"kind": "logits"}}}
+    return fitted_on_outputs(config).save(folder / "a.efz")
+
+
+def ran(*arguments, status=0):
+    done = CliRunner().invoke(cli, ["run", *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.stderr if status else list(map(json.loads, done.stdout.splitlines()))
+
+
+def test_a_video_gives_a_record_for_every_frame_and_reuses_for_a_second(artifact, tmp_path, log):
+    video = write_video(tmp_path / "v.mkv", map(picture, [RED] * 25 + [GREEN] * 15))
+    every = ran(artifact, "--source", f"frame={video}", "--every-frame")
+    records = ran(artifact, "--source", f"frame={video}", "--log", log, "--site", "porch")
+    assert [r["time"] for r in records] == pytest.approx(np.arange(40) / 10)
+    assert [r["label"] for r in every] == ["red"] * 25 + ["green"] * 15
+    for one, other in zip(every, records, strict=True):
+        assert other.items() >= (one | {"site": "porch"}).items() and "reused" not in one
+    assert [i for i, r in enumerate(records) if "reused" not in r] == [0, 10, 20, 25, 35]
+    assert len({r["id"] for r in records}) == len(rows_of(log)) == 5
+
+
+def test_fps_and_a_period_thin_a_recording(artifact, tmp_path):
+    write_video(tmp_path / "v.mkv", [picture(RED)] * 30, fps=30)
+    (tmp_path / "s.yaml").write_text("sources: {frame: {video: v.mkv, fps: 10}}")
+    assert len(ran(artifact, "--sources", tmp_path / "s.yaml")) == 10
+    records = ran(artifact, "--sources", tmp_path / "s.yaml", "--every", 0.5)
+    assert [(r["time"], r["label"]) for r in records[:2]] == [(0.5, "red"), (1.0, "red")]
+
+
+def test_a_thin_crack_in_a_large_noisy_picture_is_a_change(artifact, tmp_path, monkeypatch):
+    sources = {"sources": {"frame": {"video": "/dev/video0"}}}
+    rig = Rig(edgefuse.load(artifact), sources, tmp_path, monkeypatch)
+    rng = np.random.default_rng(0)
+    frames = [picture(GREY, (1080, 1920)) + rng.integers(9, size=(1080, 1920, 1), dtype="u1")]
+    frames += [np.roll(frames[0], shift, 1) for shift in (100, 200)]
+    frames[2][500:502, 900:930] = 10
+    assert ["reused" in rig.show(frame)[0] for frame in frames] == [False, True, False]
+
+
+def test_a_reused_output_causes_no_new_action(artifact, tmp_path, monkeypatch):
+    runtime, shown = edgefuse.load(artifact), []
+    model = runtime.signals[0].model
+    monkeypatch.setattr(model, "run", lambda x, run=model.run: shown.append(1) or run(x))
+    sources = {"sources": {"frame": {"video": "/dev/video0"}}}
+    rig = Rig(runtime, sources, tmp_path, monkeypatch)
+    assert [rig.show(picture(GREY))[0]["action"] for _ in range(3)] == ["ask"] * 3
+    assert (rig.say("readings/other", [0, 0.1])[0]["action"], len(shown)) == ("ask", 1)
+    assert (rig.say("readings/other", [0, 4])[0]["action"], len(shown)) == ("act", 2)
+
+
+@pytest.mark.parametrize(("rate_hz", "channels"), [(RATE_HZ, 1), (44_100, 2)])
+def test_no_sample_of_a_recording_goes_unheard(artifact, tmp_path, rate_hz, channels):
+    samples = np.zeros((int(3.33 * rate_hz), channels))
+    clicks_s = [0.0, 0.72, 1.51, 2.24, 3.32]
+    for at_s in clicks_s:
+        samples[int(at_s * rate_hz) :][: rate_hz // 200] = 0.8
+    soundfile.write(tmp_path / "s.wav", samples, rate_hz)
+    records = ran(artifact, "--source", f"audio={tmp_path / 's.wav'}")
+    loud_s = np.array([r["time"] for r in records if r["confidence"] > 0.9])
+    late_s = loud_s[:, None] - clicks_s
+    is_heard = (late_s > 0) & (late_s < WINDOW / RATE_HZ + 0.01)
+    assert is_heard.any(0).all() and is_heard.any(1).all() and len(records) == 66
+
+
+def test_a_picture_and_its_sound_play_together_and_are_kept(artifact, tmp_path, log):
+    video = write_video(tmp_path / "v.mkv", [picture(GREY)] * 20)
+    soundfile.write(tmp_path / "s.flac", np.repeat([0, 0.8], RATE_HZ), RATE_HZ)
+    given = "--source", f"frame={video}", "--source", f"audio={tmp_path / 's.flac'}"
+    records = ran(artifact, *given, "--log", log, "--keep-asked", tmp_path / "asked")
+    assert {(r["time"] > 1, r["action"]) for r in records} == {(False, "ask"), (True, "act")}
+    last = [r for r in records if r["action"] == "ask"][-1]["id"]
+    [sound] = (tmp_path / "asked").glob(f"{last}-*.wav")
+    assert soundfile.info(sound).duration == 1 and len([*sound.parent.glob(f"{last}-*.jpg")]) == 1
+
+
+def test_a_damaged_recording_costs_only_its_bad_frames(artifact, tmp_path):
+    rng = np.random.default_rng(0)
+    frames = rng.integers(256, size=(20, 48, 64, 3), dtype=np.uint8)
+    whole = write_video(tmp_path / "v.ts", frames, 25, "mpeg2video").read_bytes()
+    counts = []
+    for content in [whole[: len(whole) // 2], *(mutated(whole, rng) for _ in range(10))]:
+        (tmp_path / "v.ts").write_bytes(content)
+        counts.append(len(ran(artifact, "--source", f"frame={tmp_path / 'v.ts'}")))
+    assert 3 < counts[0] < 20 and min(counts[1:]) > 15
+    (tmp_path / "v.ts").write_text("no video")
+    assert "v.ts" in ran(artifact, "--source", f"frame={tmp_path / 'v.ts'}", status=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("sources: {frme: {video: /dev/video0}}", "sources.frme: .* Did you mean 'frame'"),
+        ("sources: {frame: {vidoe: a}}", "sources.frame.vidoe: .* Did you mean 'video'"),
+        ("sources: {frame: {video: /dev/video0, field: a}}", "field: .*choices: fps"),
+        ("sources: {other: {video: /dev/video0}}", "no model takes a picture .* frame"),
+        ("sources: {other: {clock: minute}}", "other.clock: .* hour, weekday, month"),
+        ("sources: {other: {mqtt: a/#}}", "one whole topic"),
+        ("sources: {other: {mqtt: a}}\nevent: {opens: bell}", "event.opens: .*choices: other"),
+        ("sources: {frame: {video: 'rtps://me:hunter2@127.0.0.1/a'}}", "choices: rtsp"),
+        ("sources: {frame: {video: 'me:hunter2@127.0.0.1/a'}}", "there is no file"),
+        ("sources: {frame: 'rtsp://me:hunter2@127.0.0.1/a'}", "frame: expected a mapping"),
+        ("sources: {frame: {fps: 'http://127.0.0.1/?pwd=hunter2'}}", "frame.fps"),
+        ("sources: {frame: {video: rtsp://me:a,hunter2,b@127.0.0.1/a}}", "quotes"),
+        ("sources: {frame: {video: 'rtsp://me:hunter2@127.0.0.1/a}}", "not valid YAML"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_key_and_never_a_password(artifact, tmp_path, text, said):
+    (tmp_path / "s.yaml").write_text(text)
+    error = ran(artifact, "--sources", tmp_path / "s.yaml", status=2)
+    assert "s.yaml: " in error and "hunter2" not in error
+    assert re.search(said, error), error
+
+
+def test_an_address_in_the_wrong_place_is_not_repeated(artifact):
+    address = "rtsp://me:hunter2@127.0.0.1/a?b=c"
+    for wrong in ([address], ["--source", address], ["--sources", address]):
+        assert "hunter2" not in ran(artifact, *wrong, status=2)
+
+
+class Camera:
+    """Serves motion JPEG over HTTP on loopback, in whatever colour, or not at all."""
+
+    def __init__(self):
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.address = f"http://me:hunter2@127.0.0.1:{self._server.getsockname()[1]}/a.mjpg"
+        self.state, self.closed = RED, threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self.closed.set()
+        self._server.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._send, args=self._server.accept(), daemon=True).start()
+
+    def _send(self, client, _):
+        with client, suppress(OSError):
+            client.recv(4096)
+            head = b"HTTP/1.0 200 OK\r\nContent-Type: multipart/x-mixed-replace;boundary=f\r\n\r\n"
+            while self.state != "cut" and not self.closed.wait(0.02):
+                if (colour := self.state) not in ("cut", "silent"):
+                    jpeg = io.BytesIO()
+                    pytest.importorskip("PIL.Image").fromarray(picture(colour)).save(jpeg, "JPEG")
+                    part = b"--f\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n"
+                    client.sendall(head + part % (jpeg.tell(), jpeg.getvalue()))
+                    head = b""
+
+
+def test_a_stream_is_cut_and_restored_and_decisions_carry_on(artifact, tmp_path, log):
+    camera, lines = Camera(), queue.SimpleQueue()
+    soundfile.write(tmp_path / "s.flac", np.full(120 * RATE_HZ, 0.01), RATE_HZ)
+    sources = {"frame": {"video": camera.address, "max_age_s": 1}, "audio": {"audio": "s.flac"}}
+    (tmp_path / "s.yaml").write_text(json.dumps({"sources": sources}))
+    command = [*EDGEFUSE, "run", artifact, "--sources", tmp_path / "s.yaml", "--log", log]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    threading.Thread(target=lambda: [*map(lines.put, child.stdout)], daemon=True).start()
+
+    def until(label=None):
+        while True:
+            record = json.loads(lines.get(timeout=30))
+            is_seen = "seen" not in record["missing"]
+            if (record["label"] if is_seen else None) == label and "heard" not in record["missing"]:
+                return record
+
+    try:
+        for state, label in ((RED, "red"), ("cut", None), (GREEN, "green"), ("silent", None)):
+            camera.state = state
+            until(label), until(label)
+        camera.state = RED
+        until("red")
+    finally:
+        child.terminate()
+        printed = child.stderr.read()
+        camera.close()
+    assert child.wait(20) == 0 and "'frame' is missing" in printed and "is back" in printed
+    assert "hunter2" not in printed and b"hunter2" not in log.read_bytes()
+
+
+def test_picamera_gives_rgb_from_a_stand_in(monkeypatch):
+    class Picamera2(types.SimpleNamespace):
+        def __init__(self, number):
+            super().__init__(create_video_configuration=dict, start=lambda: None)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+        def configure(self, configuration):
+            self.is_rgb = configuration["main"]["format"] == "BGR888"
+
+        def capture_array(self, wait):
+            return picture(RED if self.is_rgb else RED[::-1])
+
+    monkeypatch.setitem(sys.modules, "picamera2", types.SimpleNamespace(Picamera2=Picamera2))
+    _, frame = next(capture.captured(SourceSpec(video="picamera")))
+    assert (frame.to_ndarray(format="rgb24") == RED).all()
