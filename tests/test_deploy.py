@@ -63,7 +63,10 @@ def test_the_install_script_asks_for_an_artifact():
     assert done.returncode == 2 and "give the artifact" in done.stderr
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.stem)
+CONFIGS = set((ROOT / "configs").glob("*.yaml")) - {ROOT / "configs/pi_hailo.yaml"}  # test_hailo's
+
+
+@pytest.mark.parametrize("config", sorted(CONFIGS), ids=lambda path: path.stem)
 def test_each_example_config_fits_on_a_laptop_and_decides(tmp_path, config):
     models, rng = tmp_path / "models", np.random.default_rng(0)
     models.mkdir()

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgefuse.config.kinds import Traits
 from edgefuse.errors import ModelError
 
-ROWS = 6
+ROWS = 16
+EDGE_ROWS = range(13, ROWS)  # these lie at the ends of the range; the others are typical
+RANKS = (0.0, 0.01, 0.1, 0.5, 0.9, 0.99, 1.0)  # of a recipe's quantiles
 MOST_VALUES = 1 << 26  # in one synthetic reading
 _MOST_COLUMNS = 48
-# The error allowed, as a share of the outputs' spread. Float16 arithmetic stays well inside the
-# first. The second covers integer kernels, which round differently from one CPU to the next.
-FLOAT_TOLERANCE = 0.03
-QUANTISED_TOLERANCE = 0.2
+_DETECTORS_CUT = 0.4  # a detector may drop any box below about this score
 
 
 class Recipe(NamedTuple):
@@ -27,6 +27,8 @@ class Recipe(NamedTuple):
     dtype: str
     low: list[float] | float  # may be per channel, shaped to broadcast
     high: list[float] | float
+    # (len(RANKS) - 2, ...), each shaped like `low`. Without them the reading is noise on a ramp.
+    quantiles: list[float] | None = None
 
 
 @dataclass(eq=False)
@@ -56,46 +58,60 @@ class Reference:
         try:
             recipes = {name: Recipe(*fields) for name, fields in json.loads(self.recipes).items()}
             sound = (
-                all(0 < math.prod(recipe.shape) <= MOST_VALUES for recipe in recipes.values())
-                and all(np.dtype(recipe.dtype).kind in "biuf" for recipe in recipes.values())
+                all(map(_is_sound, recipes.values()))
                 and self.columns.dtype.kind == "i"
                 and self.columns.shape == self.outputs.shape
-                and self.columns.shape[0] == ROWS
                 and self.columns.ndim == 2
+                and len(self.columns) <= ROWS
                 and 0 <= self.columns.min() <= self.columns.max() < self.width
             )
-        except (ValueError, TypeError, AttributeError, RecursionError):
+        except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
             sound = False
         if not sound:
             raise ModelError("the artifact's reference outputs are damaged. Fit it again.")
         return recipes
 
-    def difference(self, outputs: np.ndarray, kind: str, coarse: bool) -> float:
-        """Measure outputs (rows, width) against the reference, as a share of its spread."""
-        found = np.take_along_axis(outputs, self.columns, axis=1)
-        known = np.isfinite(self.outputs)
+    def difference(self, outputs: np.ndarray, rows: range, traits: Traits, coarse: bool) -> float:
+        """Measure outputs (len(rows), width) against the reference, as a share of its spread."""
+        expected, found = self.outputs[rows], np.take_along_axis(outputs, self.columns[rows], 1)
+        known = np.isfinite(expected)
         if not np.isfinite(found[known]).all():
             return math.inf
         if not known.any():
             return 0.0
+        if traits.has_boxes:
+            was_cut = (found * expected == 0) & (found + expected < _DETECTORS_CUT)
+            found = np.where(was_cut, expected, found)
         expected, found = (
-            _as_evidence(np.where(known, values, 0), kind, coarse)
-            for values in (self.outputs, found)
+            _as_evidence(np.where(known, values, 0), traits, coarse) for values in (expected, found)
         )
         spread = math.sqrt(np.mean(expected[known] ** 2))
-        if kind in ("logits", "probabilities"):
+        if traits.holds_prior or traits.has_boxes:
             spread = max(spread, 1.0)  # nats: a model that is indifferent to noise has no spread
         return math.sqrt(np.mean((found - expected)[known] ** 2)) / max(spread, 1e-6)
 
 
-def _as_evidence(values: np.ndarray, kind: str, coarse: bool) -> np.ndarray:
+def _is_sound(recipe: Recipe) -> bool:
+    shape, inner = tuple(recipe.shape), recipe.quantiles
+    ends = np.array([recipe.low, *(inner or ()), recipe.high], np.float64)
+    return (
+        0 < math.prod(shape) <= MOST_VALUES
+        and np.broadcast_shapes(ends.shape[1:], shape) == shape
+        and np.dtype(recipe.dtype).kind in "biuf"
+        and (inner is None or len(ends) == len(RANKS))
+        and bool(np.isfinite(ends).all())
+    )
+
+
+def _as_evidence(values: np.ndarray, traits: Traits, coarse: bool) -> np.ndarray:
     """Put outputs on the scale on which a calibration sees them."""
-    values = values.astype(np.float64)
-    if kind == "probabilities":
+    values, floor = values.astype(np.float64), 0.02 if coarse else 1e-4
+    if traits.has_boxes:
+        return np.log1p(np.maximum(values, 0) / floor)
+    if traits.is_probability:
         if values.shape[1] == 1:
-            values = np.hstack([1 - values, values])
-            return np.diff(_as_evidence(values, kind, coarse), axis=1)
-        values = np.log(np.maximum(values, 0) + (0.02 if coarse else 1e-4))
-    if kind in ("logits", "probabilities") and values.shape[1] > 1:
-        values -= values.mean(axis=1, keepdims=True)
+            return np.diff(_as_evidence(np.hstack([1 - values, values]), traits, coarse), axis=1)
+        values = np.log(np.maximum(values, 0) + floor)
+    if traits.holds_prior and values.shape[1] > 1:
+        values -= values.mean(axis=1, keepdims=True)  # softmax is shift-invariant
     return values

@@ -11,8 +11,12 @@ from pathlib import Path, PureWindowsPath
 from edgefuse.artifact.model_formats import OnnxContents, scan_onnx
 from edgefuse.errors import ModelError
 
-_FORMATS = {".onnx": "onnx", ".tflite": "tflite", ".lite": "tflite"}
-LIBRARIES = {"onnx": ("onnxruntime",), "tflite": ("ai_edge_litert", "tflite_runtime")}
+_FORMATS = {".onnx": "onnx", ".tflite": "tflite", ".lite": "tflite", ".hef": "hef"}
+LIBRARIES = {
+    "onnx": ("onnxruntime",),
+    "tflite": ("ai_edge_litert", "tflite_runtime"),
+    "hef": ("hailo_platform",),
+}
 
 
 @dataclass
@@ -62,7 +66,7 @@ class ModelSource:
 
 
 def model_format(path: Path | str) -> str:
-    """Return "onnx" or "tflite"."""
+    """Return "onnx", "tflite", or "hef" for a Hailo build."""
     suffix = Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise ModelError(f"{path} is not named as a model: expected a .onnx or .tflite file.")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from edgefuse.artifact.reference import Reference
 from edgefuse.artifact.source import ModelSource, model_format
+from edgefuse.backends.agreement import check_reference
 from edgefuse.backends.engine import Engine, LoadOptions
 from edgefuse.backends.model import Model
 from edgefuse.backends.places import TARGETS, candidates, check_place, device_of, place_name
@@ -16,6 +17,10 @@ from edgefuse.config.spec import Place, SignalSpec
 from edgefuse.errors import ConfigError, ModelError
 
 _LEAST_SHARE = 1 / 3  # of a model's nodes; with fewer, the CPU does the work
+_HEF_HINT = (
+    "Write `place: [{use: hailo, model: FILE.hef}]`, and keep the model that it was compiled "
+    "from as the signal's `model`."
+)
 _logger = logging.getLogger("edgefuse")
 
 
@@ -81,11 +86,13 @@ def open_in(
     """Open the model in one exact place, or raise `ModelError` with the reason."""
     engine = start_engine(source, place, spec.threads, options)
     try:
+        if hasattr(engine, "adapt"):
+            spec = engine.adapt(spec)
         model = Model(name, spec, engine, place.use)
         if place.use != "cpu":
             _check_share(model.placement.nodes, engine.provider, place)
         if reference is not None:
-            model.check(reference)
+            check_reference(model, reference, as_fitted=place == Place("cpu"))
     except BaseException:
         engine.close()
         raise
@@ -108,11 +115,16 @@ def _check_share(nodes: dict[str, int], provider: str, place: Place) -> None:
 def start_engine(source: ModelSource, place: Place, threads: int, options: LoadOptions) -> Engine:
     kind = model_format(source.path)
     if kind not in TARGETS[place.use].formats:
-        raise ModelError(f"it cannot run {source.path.suffix} models")
+        hint = f". {_HEF_HINT}" if kind == "hef" or place.use == "hailo" else ""
+        raise ModelError(f"it cannot run {source.path.suffix} models{hint}")
     if kind == "onnx":
         from edgefuse.backends.onnx_runtime import OnnxEngine
 
         return OnnxEngine(source, place, threads, options)
+    if kind == "hef":
+        from edgefuse.backends.hailo import HailoEngine
+
+        return HailoEngine(source)
     if place.use.startswith("litert-"):
         from edgefuse.backends.litert_compiled import CompiledEngine
 

@@ -11,18 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.artifact.reference import (
-    FLOAT_TOLERANCE,
-    MOST_VALUES,
-    QUANTISED_TOLERANCE,
-    ROWS,
-    Recipe,
-    Reference,
-)
+from edgefuse.artifact.reference import MOST_VALUES, Recipe
 from edgefuse.backends.detections import Detections
 from edgefuse.backends.engine import Engine, Placement, brief, show_shape
 from edgefuse.backends.outputs import DetectorOutput, PlainOutput
-from edgefuse.backends.synthetic import OPEN_SIZES, make_reading, recipe_for
+from edgefuse.backends.synthetic import OPEN_SIZES, make_readings, recipe_for
 from edgefuse.backends.wiring import wire
 from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
@@ -39,7 +32,7 @@ class Model:
     def __init__(self, name: str, spec: SignalSpec, engine: Engine, place: str) -> None:
         self.name, self.spec, self.is_quantised = name, spec, engine.is_quantised
         self.width, self.first_run_ms = 0, 0.0
-        self._kind, self._keep_state = spec.kind, spec.keep_state
+        self._keep_state = spec.keep_state
         self._engine = engine
         self._closed = False
         self._wiring = wiring = wire(name, spec, engine)
@@ -192,12 +185,12 @@ class Model:
         together = np.empty((3, self.width), np.float32)
         if not self._run_stacked(list(zip(*feeds, strict=True)), range(3), together):
             return False
-        alone = self._outputs_on(self.recipes, 3)
+        alone = self.outputs_on(self.recipes, range(3))
         return bool(np.abs(together - alone).max() <= 1e-5 * np.abs(alone).max())
 
     def synthetic_readings(self, seed: int) -> dict[str, np.ndarray]:
         """Return valid readings that hold nothing of the user's."""
-        return _readings(self.recipes, seed)
+        return make_readings(self.recipes, seed)
 
     def _warm_up(self) -> dict[str, Recipe]:
         """Run once, to learn the output's width and a size that any open axes accept."""
@@ -208,7 +201,7 @@ class Model:
             if any(math.prod(recipe.shape) > MOST_VALUES for recipe in recipes.values()):
                 continue
             try:
-                feed, start_s = self.prepare(_readings(recipes, 0)), time.perf_counter()
+                feed, start_s = self.prepare(make_readings(recipes, 0)), time.perf_counter()
                 self.width = len(self.run(feed))
                 self.first_run_ms = 1000 * (time.perf_counter() - start_s)
             except (ModelError, ReadingError, UnusableReading) as error:
@@ -220,46 +213,19 @@ class Model:
         hint = " Give the sizes of the open axes as `input: {size: [...]}`." if is_open else ""
         raise ModelError(f"the model failed on a trial input of shape {shapes}: {reason}{hint}")
 
-    def _outputs_on(self, recipes: dict[str, Recipe], count: int) -> np.ndarray:
-        outputs = np.full((count, self.width), np.nan, np.float32)
-        for seed in range(count):
-            try:
-                feed = self.prepare(_readings(recipes, seed))
-            except (ReadingError, UnusableReading, ValueError, TypeError) as error:
-                raise ModelError(f"it does not take the fitted model's inputs: {error}") from error
+    def outputs_on(self, recipes: dict[str, Recipe], seeds: range) -> np.ndarray:
+        """Return float32 (seeds, width) on synthetic readings, NaN where it fails. Resets state."""
+        outputs = np.full((len(seeds), self.width), np.nan, np.float32)
+        for row, seed in enumerate(seeds):
             self.reset()
             try:
-                outputs[seed] = self.run(feed)
-            except ModelError:
-                continue  # the row stays NaN
+                outputs[row] = self.run(self.prepare(make_readings(recipes, seed)))
+            except (ModelError, UnusableReading):
+                continue
+            except (ReadingError, ValueError, TypeError) as error:
+                raise ModelError(f"it does not take the fitted model's inputs: {error}") from error
         self.reset()
         return outputs
-
-    def reference(self) -> Reference:
-        """Record outputs on synthetic readings. This resets any kept state."""
-        coarse = self._engine.is_quantised
-        tolerance = QUANTISED_TOLERANCE if coarse else FLOAT_TOLERANCE
-        reference = Reference.of(self.recipes, self._outputs_on(self.recipes, ROWS), tolerance)
-        # A model that samples, as with dropout left on, does not even agree with itself.
-        noise = reference.difference(self._outputs_on(self.recipes, ROWS), self._kind, coarse)
-        if noise > tolerance / 10:
-            reference.tolerance = min(tolerance + 4 * noise, 1e6)
-        return reference
-
-    def check(self, reference: Reference) -> None:
-        """Raise `ModelError` unless this model, in this place, agrees with the reference."""
-        recipes = reference.read_recipes()
-        if self.width != reference.width:
-            raise ModelError(f"it gives {self.width} numbers; the fitted model {reference.width}")
-        coarse = self._engine.is_quantised or reference.tolerance >= QUANTISED_TOLERANCE
-        tolerance = max(reference.tolerance, QUANTISED_TOLERANCE if coarse else 0)
-        difference = reference.difference(self._outputs_on(recipes, ROWS), self._kind, coarse)
-        if not difference <= tolerance:
-            by = f"by {difference:.0%}" if math.isfinite(difference) else "(it fails or gives NaN)"
-            raise ModelError(
-                f"it disagrees with the reference outputs {by}, and {tolerance:.0%} is allowed, "
-                "so the calibration would not hold. Use a higher precision, or fit with this build."
-            )
 
     def reset(self) -> None:
         """Forget the state that `keep_state` carries from one reading to the next."""
@@ -276,10 +242,3 @@ class Model:
         """Release the model, without waiting for a run in progress."""
         self._closed = True
         self._engine.close()
-
-
-def _readings(recipes: dict[str, Recipe], seed: int) -> dict[str, np.ndarray]:
-    return {
-        name: make_reading(recipe, seed + (index << 16))
-        for index, (name, recipe) in enumerate(recipes.items())
-    }

@@ -148,6 +148,13 @@ TARGETS = {
         library="libethosu_delegate.so",
         needs_build=True,
     ),
+    "hailo": Target(
+        ("hef",),
+        "Hailo",
+        fix="On Pi OS, run: sudo apt install hailo-all (hailo-h10-all for a Hailo-10H), and make "
+        "the environment with --system-site-packages.",
+        needs_build=True,
+    ),
     "delegate": Target(_TFLITE, "external delegate", fix="Give its library when loading."),
 }
 
@@ -165,6 +172,7 @@ GROUPS = {
         Place("qnn"),
         Place("coreml", {"MLComputeUnits": "CPUAndNeuralEngine", "ModelFormat": "MLProgram"}),
         Place("openvino", {"device_type": "NPU"}),
+        Place("hailo"),
         Place("edgetpu"),
         Place("vx"),
         Place("ethosu"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -56,8 +56,6 @@ def wire(name: str, spec: SignalSpec, engine: Engine) -> Wiring:
         shape = inputs[key].shape or ()
         shape = (1, *shape[1:]) if batch else shape
         scaling = spec.inputs.get(key, spec.input)
-        if getattr(engine, "takes_pixels", False):  # it was compiled with its scaling inside
-            scaling = replace(scaling, mean=None, std=None, pixel_std=None)
         preparers.append(Preparer(name, reading, inputs[key], shape, scaling))
     constants = [_constant(inputs[key], values) for key, values in spec.constants.items()]
     engine.select(

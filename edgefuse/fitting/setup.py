@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from edgefuse.artifact import ModelRecord
 from edgefuse.artifact.reference import Reference
+from edgefuse.backends.agreement import record_reference
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.model import Model
 from edgefuse.config.spec import CROP_SUFFIX, Config, Place
@@ -122,8 +123,12 @@ def open_setup(config: Config, folder: Path, columns: Columns | None = None) -> 
         setup.signals = open_signals(baked, on_cpu)
         for node in nodes_of(setup.signals):
             opened.callback(node.close)
-        reference_of = cache(Model.reference)
-        setup.references = {name: reference_of(model) for name, model in setup.models.items()}
+        references = {
+            node.model: record_reference(node.model, partial(node.feeder.sample, columns or {}))
+            for node in nodes_of(setup.signals)
+            if node.model
+        }
+        setup.references = {name: references[model] for name, model in setup.models.items()}
         for signal in setup.signals:
             name, spec = signal.name, signal.spec
             if spec.gallery is not None:

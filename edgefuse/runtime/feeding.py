@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -113,6 +113,15 @@ class Feeder:
             with self._blaming(name, reading):
                 each.preparer.one(each.parts(found, WHOLE)[0][0])
         return found if is_media(reading) else reading
+
+    def sample(self, columns: Mapping[str, np.ndarray], name: str, count: int) -> list[np.ndarray]:
+        """Return up to `count` of a column's readings, in the model's shape but not yet scaled."""
+        each, column, arrays = self._inputs[name], columns.get(name, ()), []
+        for row in np.linspace(0, len(column) - 1, min(count, len(column))).astype(int):
+            with suppress(ValueError, ReadingError, UnusableReading):  # a run says what is wrong
+                parts = each.parts(self.decode({name: column[row]}, {})[name], WHOLE)[0]
+                arrays.append(each.preparer.arranged(parts[len(parts) // 2]))
+        return arrays
 
     def as_sound(self, name: str, reading: Any) -> Sound:
         """Return a decoded reading, or a chunk of plain samples, as a `Sound`."""
