@@ -8,36 +8,48 @@ from edgefuse.cli import options, show
 
 
 @click.command("doctor")
+@click.argument("artifact", required=False)
+@click.option(
+    "--self-test", is_flag=True, help="Run the example on every place and meter that is there."
+)
+@click.option(
+    "-o",
+    "--output",
+    default="edgefuse-self-test.json",
+    show_default=True,
+    metavar="FILE",
+    help="The file that --self-test writes.",
+)
 @options.as_json
 @options.shunt
-def command(as_json: bool, shunt_ohms: float | None) -> None:
-    """Find what this board can run and measure, by trying."""
-    from edgefuse.profiling.doctor import diagnose
-    from edgefuse.report.tables import Table
+def command(
+    artifact: str | None, self_test: bool, output: str, as_json: bool, shunt_ohms: float | None
+) -> None:
+    """Find what this board can run and measure, by trying.
 
-    found = diagnose(shunt_ohms)
+    With an ARTIFACT, also try each of its models in each of its places.
+    """
+    from edgefuse.profiling.doctor import diagnose
+    from edgefuse.report import doctor as report
+
+    if self_test:
+        options.keep_inputs(output, artifact)
+    found = diagnose(shunt_ohms, artifact)
+    data, tables, passed = dataclasses.asdict(found), report.diagnosis_tables(found), True
+    if self_test:
+        from edgefuse.profiling import self_test as testing
+
+        tested = testing.self_test(found, shunt_ohms)
+        tested.save(output)
+        data, passed = tested.to_dict(), tested.passed
+        tables.append(report.self_test_table(tested, output))
     if as_json:
-        show.as_json(dataclasses.asdict(found))
-        return
-    show.say(f"{found.board}; {found.board.system}, Python {found.board.python}; {found.thermal}.")
-    show.say(", ".join(f"{name} {version}" for name, version in found.runtimes.items()))
-    devices = [
-        [d.place, d.format, "yes" if d.works else "no", f"{d.detail.rstrip('.')}. {d.fix or ''}"]
-        for d in sorted(found.devices, key=lambda d: not d.works)
-    ]
-    show.table(
-        Table(
-            "Places", ["Place", "Models", "Works", "Detail, and how to fix it"], devices, n_names=4
-        )
-    )
-    meters = [
-        [
-            m.name,
-            m.status if m.watts is None else f"{m.watts:.2f} W",
-            f"{m.detail.rstrip('.')}. {m.fix or ''}",
-        ]
-        for m in found.meters
-    ]
-    show.table(
-        Table("Power meters", ["Meter", "State", "Detail, and how to fix it"], meters, n_names=3)
-    )
+        show.as_json(data)
+    else:
+        board = found.board
+        show.say(f"{board}; {board.system}, Python {board.python}; {found.thermal}.")
+        show.say(", ".join(f"{name} {version}" for name, version in found.runtimes.items()))
+        for table in tables:
+            show.table(table)
+    if not passed:
+        raise SystemExit(1)

@@ -1,0 +1,52 @@
+"""What `doctor` found, as tables."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from edgefuse.report.tables import Table
+
+if TYPE_CHECKING:
+    from edgefuse.profiling.doctor import Diagnosis
+    from edgefuse.profiling.self_test import SelfTest
+
+_WORKS = {True: "yes", None: "untried", False: "no"}
+_DETAIL = "Detail, and how to fix it"
+
+
+def diagnosis_tables(found: Diagnosis) -> list[Table]:
+    devices = sorted(found.devices, key=lambda d: list(_WORKS).index(d.works))
+    places = [
+        [d.place, d.format, _WORKS[d.works], _told(d.detail, d.fix)] for d in devices if not d.model
+    ]
+    own = [
+        [d.model, d.place, _WORKS[d.works], _told(d.detail, d.fix)]
+        for d in found.devices
+        if d.model
+    ]
+    meters = [
+        [m.name, m.status if m.watts is None else f"{m.watts:.2f} W", _told(m.detail, m.fix)]
+        for m in found.meters
+    ]
+    tables = [
+        Table("Places", ["Place", "Models", "Works", _DETAIL], places, n_names=4),
+        Table("The artifact's models", ["Model", "Place", "Works", _DETAIL], own, n_names=4),
+        Table("Power meters", ["Meter", "State", _DETAIL], meters, n_names=3),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def self_test_table(tested: SelfTest, path: str) -> Table:
+    rows = [
+        [trial.name, "passed" if trial.passed else "FAILED", trial.detail]
+        for trial in tested.places + tested.meters
+    ]
+    note = (
+        f"The self-test {'passed' if tested.passed else 'FAILED'}. Wrote {path}, to attach to a "
+        "report: it holds no user or host name, folder, serial number or reading."
+    )
+    return Table("Self-test", ["Place or meter", "Result", "Detail"], rows, note, n_names=3)
+
+
+def _told(detail: str, fix: str | None) -> str:
+    return f"{detail.rstrip('.')}. {fix or ''}"
