@@ -6,7 +6,7 @@ import numpy as np
 
 import edgefuse
 from bench.common import logits_problem, table
-from edgefuse.fitting.certify import lowest_threshold
+from edgefuse.fitting.certify import Sample, lowest_threshold
 
 MAX_ERROR = 0.05
 COSTS = {"ask": 1, "mistakes": {"defect": {"good": 500}, "good": {"defect": 2}}}
@@ -87,7 +87,7 @@ def _max_error(n_fits=200):
             right = held.label_indexes == labels
             thresholds = {
                 "edgefuse's test": lowest_threshold(
-                    held.confidences, ~right, np.ones(1000), MAX_ERROR
+                    held.confidences, ~right, Sample(np.ones(1000)), MAX_ERROR
                 ),
                 "MAPIE, Holm": _mapie_threshold(held.confidences, right, "bonferroni_holm"),
                 "MAPIE, fixed sequence": _mapie_threshold(

@@ -146,7 +146,14 @@ class Artifact:
         fuser, rules = self.fuser, self.rules
         if correction is not None:
             fuser, rules = fuser.compose(correction.weights, correction.offset), correction.rules
-        return fuser, rules.get(task) or self.rules.get(task) or rules.get("") or self.rules[""]
+        rule = rules.get(task) or self.rules.get(task) or rules.get("") or self.rules[""]
+        return fuser, rule.sites.get(site, rule)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The sites that have a correction or a rule of their own."""
+        found = {site for rule in self.rules.values() for site in rule.sites}
+        return tuple(sorted(found.union(c.site for c in self.corrections) - {""}))
 
     def correction(self, site: str, task: str) -> Correction | None:
         """Return the most specific correction that applies."""

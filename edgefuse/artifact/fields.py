@@ -77,6 +77,12 @@ ADDED_IN_2: dict[str, Any] = {
     "SignalMap.knots": None,
     "SignalMap.heights": None,
     "Rule.bands": None,
+    "Rule.sites": {},
+    "Rule.identifiers": [],
+    "Rule.anonymous": [],
+    "Rule.visit_looks": 1,
+    "Rule.visit_confidence": 0.0,
+    "Fuser.floor": 0.0,
     "ExitPlan.multi_label": False,
 }
 

@@ -196,6 +196,10 @@ class DecisionSpec:
     spot_check: float | None = None
     tasks: dict[str, DecisionSpec] = field(default_factory=dict)
 
+    @property
+    def has_promise(self) -> bool:
+        return self.max_error is not None or bool(self.max_miss)
+
 
 @dataclass
 class Config:

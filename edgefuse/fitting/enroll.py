@@ -20,7 +20,7 @@ from edgefuse.data.files import read_table
 from edgefuse.data.tidy import to_dataset
 from edgefuse.errors import ConfigError, DataError, choices
 from edgefuse.fitting.embedding import embed
-from edgefuse.fitting.rules import DEFAULT_THRESHOLD, has_promise
+from edgefuse.fitting.rules import DEFAULT_THRESHOLD
 from edgefuse.fusion.classes import with_class, with_examples, without_class
 from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery
@@ -144,8 +144,12 @@ def _rebuilt(
 
     def rules_of(rules: dict[str, Rule]) -> dict[str, Rule]:
         return {
-            task: replace(_carried(rule, index, new_place, enrolled), spec=settings(rule.spec))
-            for task, rule in rules.items()
+            name: replace(
+                _carried(rule, index, new_place, enrolled),
+                spec=settings(rule.spec),
+                sites=rules_of(rule.sites),
+            )
+            for name, rule in rules.items()
         }
 
     def carried(correction: Correction) -> Correction:
@@ -159,7 +163,7 @@ def _rebuilt(
     if plan is not None:
         plan = replace(plan, class_weights=np.append(plan.class_weights, np.float32(1))[index])
     if (
-        any(has_promise(rule.spec) for rule in artifact.rules.values())
+        any(rule.spec.has_promise for rule in artifact.rules.values())
         and REFIT_NOTE not in warnings
     ):
         warnings = (*warnings, REFIT_NOTE)
@@ -182,7 +186,7 @@ def _carried(rule: Rule, index: np.ndarray, new_place: np.ndarray, enrolled: set
         strictest = thresholds[:, list(enrolled) or slice(None)].max(axis=1, keepdims=True)
         thresholds = np.where(index < 0, strictest, thresholds[:, index])
     guarded = new_place[rule.guard_classes]
-    is_stale = has_promise(rule.spec) and REFIT_NOTE not in rule.summary
+    is_stale = rule.spec.has_promise and REFIT_NOTE not in rule.summary
     return replace(
         rule,
         thresholds=thresholds,

@@ -78,7 +78,9 @@ def has_face_value(config: Config, raw: Fuser) -> list[bool]:
 
 def summarise(config: Config, fit: FusionFit, raw: Fuser) -> tuple[SummaryRow, ...]:
     """Score each signal and the fusion, as they came and as calibrated, on held-out rows."""
-    held = fit.held_out.at_most(max(2000, _MOST_VALUES // raw.n_classes))
+    held = fit.held_out.take(fit.held_out.rows.is_real).at_most(
+        max(2000, _MOST_VALUES // raw.n_classes)
+    )
     rows, n_signals = held.rows, len(config.signals)
     table: list[SummaryRow] = []
     has_before = has_face_value(config, raw)

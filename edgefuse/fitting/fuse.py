@@ -93,12 +93,14 @@ def fit_fusion(
         prior = (
             declared_log_prior(config.prior, config.classes) if config.prior else terms.log_prior
         )
-        cap = config.fusion.cap or (len(rows) + 1) / (len(rows) + 2)  # Laplace's rule of succession
+        unseen = 1 / (int(rows.is_real.sum()) + 2)  # Laplace's rule of succession
+        cap = config.fusion.cap or 1 - unseen
         pool: dict[str, Any] = {
             "sharpness": terms.sharpness,
             "offset": terms.offset,
             "trust": trust,
             "cap": cap,
+            "floor": min(unseen, 1 - cap) / (4 * n_classes) if n_classes > 2 else 0.0,
         }
         if has_final:
             pool["offset"] = bias / scale + (0 if terms.offset is None else terms.offset)

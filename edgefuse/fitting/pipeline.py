@@ -24,9 +24,10 @@ from edgefuse.fitting.fingerprint import fingerprint
 from edgefuse.fitting.fuse import fit_fusion
 from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
+from edgefuse.fitting.identities import with_strangers
 from edgefuse.fitting.multi_label.fuse import fit_multi_label
 from edgefuse.fitting.rows import Rows
-from edgefuse.fitting.rules import check_rules, fit_rules, has_promise, plain_rule, task_specs
+from edgefuse.fitting.rules import check_rules, fit_rules, has_one_class, plain_rule, task_specs
 from edgefuse.fitting.setup import Setup, open_setup
 from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.runtime.block import Progress
@@ -101,9 +102,12 @@ def _calibrated(
         alone = fit_fuser(config, signals, rows, partial(progress, "fitting without history"))
         config, whole = with_history(config, whole, alone.fuser, alone.held_out)
         rows = whole.labelled()
-    every_row = bool(config.fusion.early_exit) or any(map(has_promise, task_specs(config).values()))
-    fitted = fit_fuser(config, signals, rows, partial(progress, "fitting"), every_row)
-    check_rules(config, fitted.fuser)
+    every = with_strangers(config, setup.galleries, rows, 1 / len(config.classes))
+    every_row = bool(config.fusion.early_exit) or every is not rows
+    every_row |= any(spec.has_promise for spec in task_specs(config).values())
+    fitted = fit_fuser(config, signals, every, partial(progress, "fitting"), every_row)
+    if not has_one_class(config, every):
+        check_rules(config, fitted.fuser)
     rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out)
     plan = None
     if config.fusion.early_exit:

@@ -12,16 +12,20 @@ import numpy as np
 
 from edgefuse.data import Dataset
 from edgefuse.errors import DataError
+from edgefuse.fitting.runs import find_runs
+from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs, any_in_row
+from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.softmax import empty_scores
 
 N_FOLDS = 5
 _ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
 _MOST_REPEATS = 8
+_FEWEST_RUNS = 20  # to make folds of
 # Each optional column, and what stands in it for rows that come from a source without it.
 _BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
-_BLANKS |= {"as_it_comes": False, "cluster": -1}
+_BLANKS |= {"as_it_comes": False, "cluster": -1, "run": -1, "outdated": False, "made_up": False}
 
 
 @dataclass(eq=False)
@@ -34,7 +38,10 @@ class Rows:
     weights : on any scale, such as 1 over the chance that a row was labelled
     skipped : bool (rows, signals), the signals that were there but that early exit did not run
     as_it_comes : bool, the rows of a log, whose classes are as frequent as they truly are
-    cluster : int, shared by rows that are not independent; None if all are
+    outdated : bool (rows, signals), the signals that were logged with another model, or not yet
+    made_up : bool, the strangers that were made from other rows
+    run : int, shared by neighbouring rows that repeat each other; None if none do
+    cluster : int, shared by the rows of a group, or else of a run; None if all are independent
     fold : int, the cross-validation fold in which each row was held out
     notes : sentences about what the source held that is left out
     """
@@ -48,6 +55,9 @@ class Rows:
     time: np.ndarray | None = None
     skipped: np.ndarray | None = None
     as_it_comes: np.ndarray | None = None
+    outdated: np.ndarray | None = None
+    made_up: np.ndarray | None = None
+    run: np.ndarray | None = None
     cluster: np.ndarray | None = None
     fold: np.ndarray | None = None
     source: str = ""
@@ -119,7 +129,36 @@ class Rows:
             )
         weights = rows.weights.astype(np.float64)
         weights *= weights.sum() / max(weights @ weights, 1e-300)
-        return replace(rows, weights=weights.astype(np.float32), cluster=group_indexes(rows.group))
+        run, cluster = (
+            find_runs(rows.outputs, rows.main_class, rows.order),
+            group_indexes(rows.group),
+        )
+        if cluster is None and run is not None and run.max() >= _FEWEST_RUNS:
+            cluster = run
+        return replace(rows, weights=weights.astype(np.float32), run=run, cluster=cluster)
+
+    @property
+    def main_class(self) -> np.ndarray:
+        """Int (rows,): the label; with several, 1 more than the first, or 0 for none."""
+        if self.labels.ndim == 1:
+            return self.labels
+        return (self.labels > 0).argmax(axis=1) + (self.labels > 0).any(axis=1)
+
+    @property
+    def order(self) -> np.ndarray:
+        """The row indexes as recorded: by site, group and time, as far as those are known."""
+        keys = [x for x in (self.time, self.group, self.site) if x is not None]
+        return np.lexsort(keys) if keys else np.arange(len(self))
+
+    @property
+    def is_real(self) -> np.ndarray:
+        return np.ones(len(self), bool) if self.made_up is None else ~self.made_up
+
+    @property
+    def is_current(self) -> np.ndarray:
+        """Bool (rows,): the real rows that could have had every signal, unless there are none."""
+        is_current = self.is_real & (self.outdated is None or ~any_in_row(self.outdated))
+        return is_current if is_current.any() else self.is_real
 
     @cached_property
     def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -178,6 +217,23 @@ class HeldOut(NamedTuple):
             rows = np.flatnonzero(self.rows.fold == i)
             scores[rows], used[rows] = fuser.scores(outputs.take(rows))
         return scores, used
+
+    def available(self) -> np.ndarray:
+        """Return bool (rows, signals): the signals that gave evidence, or could have."""
+        used = self.scores(self.rows.outputs)[1]
+        return used if self.rows.skipped is None else used | self.rows.skipped
+
+    def judged(
+        self, policy: DecisionPolicy, fuser: Fuser, outputs: Outputs, plan: ExitPlan | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the log-odds, then what `policy.judge` makes of them, as under early exit."""
+        scores, used = self.scores(outputs)
+        available = used if self.rows.skipped is None else used | self.rows.skipped
+        if plan is not None:
+            outputs = outputs.only(~plan.skipped(outputs, self.scores, policy))
+            scores, used = self.scores(outputs)
+        trust = outputs.trust(used)
+        return scores, *policy.judge(fuser.probabilities(scores), scores, trust, available)
 
 
 class SignalDropout(NamedTuple):

@@ -38,6 +38,7 @@ class Fuser:
     maps, terms : one of each per signal
     quality : float32 (signals,), each signal's fixed quality from the config
     cap : the highest probability that is ever given
+    floor : the lowest, for a single label
     offset : float32 (classes,), added when any signal is present
     multi_label : each class is its own yes or no, and `log_prior` holds their prior log-odds
 
@@ -62,6 +63,7 @@ class Fuser:
     pool_prior: np.ndarray | None = None
     after: np.ndarray | None = None
     multi_label: bool = False
+    floor: float = 0.0
 
     @property
     def n_classes(self) -> int:
@@ -87,7 +89,9 @@ class Fuser:
 
     def probabilities(self, scores: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Return probabilities under the cap, for log-odds (..., classes)."""
-        return (capped_sigmoid if self.multi_label else capped_softmax)(scores, self.cap, out)
+        if self.multi_label:
+            return capped_sigmoid(scores, self.cap, out)
+        return capped_softmax(scores, self.cap, out, self.floor)
 
     def program(self, signals: tuple[int, ...], one_row: bool = False) -> Program:
         """Return the program for these signals. As many are kept as fit a budget."""
@@ -184,6 +188,7 @@ class Fuser:
         )
         n_classes, n_signals = self.n_classes, len(self.maps)
         need(0.5 <= self.cap < 1, "the cap")
+        need(0 <= self.floor < 1 - self.cap, "the floor")
         need(is_real(self.quality, (n_signals,)) and bool((self.quality > 0).all()), "a quality")
         need(len(self.terms) == n_signals > 0, "the list of terms")
         for signal_map, term in zip(self.maps, self.terms, strict=True):

@@ -11,18 +11,22 @@ from edgefuse.fusion.rule import SLACK, DecisionPolicy, Rule
 from edgefuse.fusion.softmax import capped_sigmoid
 
 
-def policy_for(config: Config, fuser: Fuser, rule: Rule, calibrated: bool = True) -> DecisionPolicy:
+def policy_for(
+    config: Config, fuser: Fuser, rule: Rule, calibrated: bool = True, task: str = ""
+) -> DecisionPolicy:
     """Return what applies `rule` to this fuser's log-odds."""
     if fuser.multi_label:
-        return LabelPolicy(config, fuser, rule, calibrated)
-    return DecisionPolicy(config, rule, calibrated)
+        return LabelPolicy(config, fuser, rule, calibrated, task)
+    return DecisionPolicy(config, rule, calibrated, task)
 
 
 class LabelPolicy(DecisionPolicy):
     """Gives each class a verdict. A row's is the gravest of those, so it acts only if all do."""
 
-    def __init__(self, config: Config, fuser: Fuser, rule: Rule, calibrated: bool = True) -> None:
-        super().__init__(config, rule, calibrated)
+    def __init__(
+        self, config: Config, fuser: Fuser, rule: Rule, calibrated: bool = True, task: str = ""
+    ) -> None:
+        super().__init__(config, rule, calibrated, task)
         assert rule.bands is not None
         self.cap, self.needs_scores = fuser.cap, True
         self._sees = (fuser.sees & self._counts[:, None]).astype(np.float32)

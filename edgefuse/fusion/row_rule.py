@@ -10,45 +10,62 @@ from math import exp
 import numpy as np
 
 from edgefuse.fusion import rule
-from edgefuse.fusion.softmax import FEW_CLASSES, capped_softmax, softmax
+from edgefuse.fusion.fuser import Fuser
+from edgefuse.fusion.softmax import FEW_CLASSES, softmax
 
 
 class RowRule:
     """A policy's limits for one set of signals, as plain Python values."""
 
     def __init__(
-        self, policy: rule.DecisionPolicy, cap: float, trust: np.ndarray, available: np.ndarray
+        self, policy: rule.DecisionPolicy, fuser: Fuser, trust: np.ndarray, available: np.ndarray
     ) -> None:
         """`trust` and `available` are (signals,), as for `DecisionPolicy.judge`."""
         thresholds, guards, refusal = policy.limits(available[None])
-        self._policy, self._cap = policy, cap
+        self._policy, self._cap, self._probabilities = policy, fuser.cap, fuser.probabilities
+        self._floor, self._surely_capped = (
+            fuser.floor,
+            fuser.cap * (1 + fuser.n_classes * fuser.floor),
+        )
         self._thresholds: list[float] = thresholds[0].tolist()
         self._thresholds *= len(policy.config.classes) // len(self._thresholds)
         self._guards = [*zip(policy.rule.guard_classes.tolist(), guards[0].tolist(), strict=False)]
         self._refusal = int(refusal[0])
         self._has_costs = policy.rule.spec.costs is not None
         self.shortfall = int(policy.shortfall(trust[None])[0])
-        self.is_enough = not self.shortfall
+        self.is_enough = bool(policy.is_enough(trust[None])[0])
+        self._barred = None if policy.can_identify(trust[None])[0] else policy.is_identity
 
     def judge(self, scores: np.ndarray) -> tuple[int, float, int]:
         """Return the label (-1 where it abstains), confidence and verdict for scores (classes,)."""
         if len(scores) > FEW_CLASSES:
-            best = int(scores.argmax())
-            top, share = scores.item(best), softmax(scores).item(best)
+            best, shares = int(scores.argmax()), softmax(scores)
+            top = scores.item(best)
+            confidence = share = shares.item(best)
+            if self._floor and share < self._surely_capped:
+                confidence /= float(np.maximum(shares, self._floor).sum())
         else:
             values = scores.tolist()
             top = max(values)
             best = values.index(top)
             if -100 < top < 100:  # nothing can overflow, so the top need not be subtracted
-                share = exp(top) / sum(map(exp, values))
+                powers = [*map(exp, values)]
             else:
-                share = 1 / sum([exp(value - top) for value in values])
-        label, confidence, worthwhile = best, share if share < self._cap else self._cap, True
+                powers = [exp(value - top) for value in values]
+            total = sum(powers)
+            confidence = share = powers[best] / total
+            if share < self._surely_capped and min(powers) < (least := self._floor * total):
+                confidence = powers[best] / sum([x if x > least else least for x in powers])
+        label, confidence, worthwhile = (
+            best,
+            confidence if confidence < self._cap else self._cap,
+            True,
+        )
         if self._has_costs:
             cheapest, is_worthwhile = self._policy.cheapest(softmax(scores))
             label, worthwhile = int(cheapest), bool(is_worthwhile)
             if label != best:
-                confidence = capped_softmax(scores, self._cap).item(label)
+                confidence = self._probabilities(scores).item(label)
         if self.shortfall:
             return -1, confidence, self.shortfall
         if confidence < self._policy.floor:
@@ -60,4 +77,6 @@ class RowRule:
         for guarded, limit in self._guards:
             if guarded != label and share * exp(scores.item(guarded) - top) >= limit:
                 return label, confidence, rule.GUARDED
+        if self._barred is not None and self._barred[label]:
+            return label, confidence, rule.UNIDENTIFIED
         return label, confidence, rule.ACT

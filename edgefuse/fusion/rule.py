@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -15,16 +15,19 @@ Action = Literal["act", "ask", "block", "abstain"]
 NEVER = 2.0  # a threshold that no confidence reaches
 # A confidence equal to its threshold acts, even when float32 rounding leaves it just below.
 SLACK = 5e-7
+_TIE = 1e-5  # of the cost of an ordinary mistake
 
 # From the mildest to the gravest.
-ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, GUARDED, DOUBTED, SPOT_CHECK = range(8)
-FLOOR, NO_EVIDENCE, TOO_LITTLE = range(SPOT_CHECK + 1, SPOT_CHECK + 4)
+ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, UNLISTED, UNIDENTIFIED, GUARDED = range(8)
+DOUBTED, SPOT_CHECK, FLOOR, NO_EVIDENCE, TOO_LITTLE = range(GUARDED + 1, GUARDED + 6)
 _VERDICTS: list[tuple[Action, str | None]] = [
     ("act", None),
     ("ask", "not confident enough to act"),
     ("ask", "no present signal can see one of the classes"),
     ("ask", "the artifact is not calibrated"),
     ("ask", "the rule is not certified for this set of signals"),
+    ("ask", "the task is not listed under decision.tasks"),
+    ("ask", "no present signal can recognise an identity"),
     ("ask", "a class that must not be missed is too likely"),
     ("ask", "a sensor is suspect, and the others do not settle it"),
     ("ask", "spot check"),
@@ -51,6 +54,10 @@ class Rule:
     bands : for `multi_label`, float (sets, 3, classes), with one row even if no set is certified
         Before the cap: act on "no" at or under the first (never, if -1), answer "yes" from the
         second, and act on it from the third. `thresholds` and `guards` are then unused.
+    sites : by site, the rule that keeps the promise there, in place of this one
+    identifiers, anonymous : signal indexes, and class names
+        Unless one of these signals is present, only these classes are acted on. Off if no signal.
+    visit_looks, visit_confidence : see `may_act_in_visit`
     """
 
     spec: DecisionSpec
@@ -60,6 +67,19 @@ class Rule:
     sets: np.ndarray | None = None
     summary: str = ""
     bands: np.ndarray | None = None
+    sites: dict[str, Rule] = field(default_factory=dict)
+    identifiers: tuple[int, ...] = ()
+    anonymous: tuple[str, ...] = ()
+    visit_looks: int = 1
+    visit_confidence: float = 0.0
+
+    def may_act_in_visit(self, n_earlier_looks: Any, confidence: Any) -> Any:
+        """Whether a look that would act on its own may settle a visit; for arrays too.
+
+        Each look is another chance to be wrong, so a promise bounds them.
+        """
+        is_allowed = (n_earlier_looks < self.visit_looks) & (confidence >= self.visit_confidence)
+        return is_allowed | (not self.spec.has_promise)
 
     def check(self, n_classes: int) -> None:
         """Raise ValueError if the arrays do not fit together."""
@@ -75,6 +95,8 @@ class Rule:
             or (self.bands is not None and self.bands.shape != (max(n_sets, 1), 3, n_classes))
         ):
             raise ValueError("the decision rule does not fit the classes")
+        for own in self.sites.values():
+            own.check(n_classes)
 
 
 def set_ids(present: np.ndarray) -> np.ndarray:
@@ -88,8 +110,12 @@ def set_ids(present: np.ndarray) -> np.ndarray:
 class DecisionPolicy:
     """Applies a rule. Its results are verdict codes, which index `verdicts`: (action, why)."""
 
-    def __init__(self, config: Config, rule: Rule, calibrated: bool = True) -> None:
+    def __init__(self, config: Config, rule: Rule, calibrated: bool = True, task: str = "") -> None:
         self.config, self.rule, self.calibrated = config, rule, calibrated
+        # An unlisted task may be a listed one by another name, whose checks it would skip.
+        self.is_listed = not (task and config.decision.tasks) or task in config.decision.tasks
+        self.is_identity = ~np.isin(config.classes, rule.anonymous) if rule.identifiers else None
+        self._identifies = np.isin(range(len(config.signals)), rule.identifiers)
         signals = config.signals.values()
         self._quality = np.array([signal.quality for signal in signals], np.float32)
         self._counts = np.array([not s.context and not s.traits.is_memory for s in signals])
@@ -140,6 +166,9 @@ class DecisionPolicy:
             guarded = self.rule.guard_classes
             likely = (uncapped[:, guarded] >= guards) & (labels[:, None] != guarded)
             codes[likely.any(axis=1) & (codes == ACT)] = GUARDED
+        if self.is_identity is not None:
+            is_guess = np.take(self.is_identity, labels) & ~self.can_identify(trust)
+            codes = np.where(is_guess & (codes == ACT), np.uint8(UNIDENTIFIED), codes)
         if refusal.any():
             codes = np.where(refusal > 0, refusal, codes)
         if self.floor > 0:
@@ -168,13 +197,19 @@ class DecisionPolicy:
             ids = set_ids(available)
             row = np.minimum(np.searchsorted(sets, ids), len(sets) - 1)
             is_certified = np.take(sets, row) == ids
-        if not self.calibrated:
-            return row, np.array([UNCALIBRATED], np.uint8)
+        if not (self.calibrated and self.is_listed):
+            return row, np.array([UNLISTED if self.calibrated else UNCALIBRATED], np.uint8)
         return row, ~is_certified * np.uint8(UNCERTIFIED)
 
     def is_enough(self, trust: np.ndarray) -> np.ndarray:
         """Return bool (rows,): where early exit may stop at the signals in `trust`."""
-        return self.shortfall(trust) == 0
+        return (self.shortfall(trust) == 0) & self.can_identify(trust)
+
+    def can_identify(self, trust: np.ndarray) -> np.ndarray:
+        """Return bool (rows,): where the signals in `trust` may name an identity."""
+        if self.is_identity is None:
+            return np.ones(1, bool)
+        return np.count_nonzero(trust * self._identifies, axis=1) > 0
 
     def shortfall(self, trust: np.ndarray) -> np.ndarray:
         """Return the code for abstaining on each row of `trust` (rows, signals), else 0."""
@@ -207,8 +242,9 @@ class DecisionPolicy:
         costs = self.rule.spec.costs
         assert costs is not None
         expected = uncapped[..., self._listed] @ self._extra_cost + costs.other * (1 - uncapped)
-        least = expected.min(axis=-1)
-        return expected.argmin(axis=-1), least <= (np.inf if costs.ask is None else costs.ask)
+        # A tie goes to the likeliest, by a nudge that only just outweighs float32's rounding.
+        labels = (expected - _TIE * max(costs.other, _TIE) * uncapped).argmin(axis=-1)
+        return labels, expected.min(axis=-1) <= (np.inf if costs.ask is None else costs.ask)
 
     def _prepare_costs(self) -> None:
         # Only the listed true classes get a row, so that thousands of classes stay cheap.

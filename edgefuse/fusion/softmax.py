@@ -52,12 +52,16 @@ def log_sum_exp(scores: np.ndarray) -> np.ndarray:
     return top + np.log(row_sums(np.exp(scores - top)))
 
 
-def capped_softmax(scores: np.ndarray, cap: float, out: np.ndarray | None = None) -> np.ndarray:
+def capped_softmax(
+    scores: np.ndarray, cap: float, out: np.ndarray | None = None, floor: float = 0.0
+) -> np.ndarray:
     """Return probabilities (..., classes) whose top is at most `cap`, which is 0.5 or more.
 
-    The excess is spread over the other classes in proportion.
+    The excess is spread over the other classes in proportion. First, any under `floor` is raised.
     """
     powers = _powers(scores)
+    if floor:
+        powers = np.maximum(powers, floor * row_sums(powers), out=powers)
     total, highest = row_sums(powers), at_most(cap) if powers.dtype == np.float32 else cap
     if type(powers) is np.ndarray and (powers.ndim == 1 or powers.shape[1] > FEW_CLASSES):
         # Long rows are cheap to pick out, so only those that may pass the cap are worked on.

@@ -71,7 +71,11 @@ class Circumstances:
         codes, alike = site * len(tasks) + task, {}  # type: np.ndarray, dict[Any, list[Any]]
         for code in np.unique(codes).tolist():
             scope = scopes.get(str(sites[code // len(tasks)]), str(tasks[code % len(tasks)]))
-            key = scopes.artifact.correction(scope.site, scope.task), scope.policy.rule
+            key = (
+                scopes.artifact.correction(scope.site, scope.task),
+                scope.policy.rule,
+                scope.policy.is_listed,
+            )
             alike.setdefault(key, [scope]).append(code)
         if len(alike) > 1:
             return [(np.flatnonzero(np.isin(codes, own)), scope) for scope, *own in alike.values()]

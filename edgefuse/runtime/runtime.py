@@ -71,7 +71,7 @@ class Runtime:
         self.artifact, self.classes = artifact, config.classes
         self.site, self.task = site, config.task_named(task)
         self.overrides = overrides = overrides or Overrides()
-        self._scopes, self._pipeline = Scopes(artifact), Pipeline(artifact, early_exit)
+        self._scopes, self._pipeline = Scopes(artifact, warns=True), Pipeline(artifact, early_exit)
         self._scope, self._scheduler = self._scopes.get(site, task), Scheduler(parallel)
         self._lookouts = Lookouts(artifact) if watch and artifact.health else None
         self.watches = self._lookouts is not None

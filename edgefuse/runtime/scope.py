@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.errors import choices
 from edgefuse.fusion.doubt import Veto
 from edgefuse.fusion.health import Health
 from edgefuse.fusion.label_rule import LabelPolicy, LabelRowRule, policy_for
@@ -17,6 +18,7 @@ from edgefuse.fusion.ranges import UNBOUNDED
 from edgefuse.fusion.row_rule import RowRule
 
 Part = tuple[np.ndarray | slice, "Scope"]  # some rows, and what decides on them
+_MOST_WARNINGS = 100
 _CACHE_BYTES = 8 << 20
 _BYTES_PER_ENTRY = 16 << 10  # the Python objects around its arrays
 
@@ -24,14 +26,18 @@ _BYTES_PER_ENTRY = 16 << 10  # the Python objects around its arrays
 class Scopes:
     """The calibrations in use, by site and task. All share one budget of cached bytes."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, warns: bool = False) -> None:
+        """With `warns`, it says once of each site that the artifact has nothing of its own."""
         self.artifact = artifact
+        self._sites, self._unknown_sites = artifact.sites if warns else (), {""}
         self._scopes: dict[tuple[str, str], Scope] = {}
         self._n_bytes = 0
 
     def get(self, site: str, task: str) -> Scope:
         scope = self._scopes.get((site, task))
         if scope is None:
+            if self._sites and site not in self._sites:
+                self._warn(site)
             scope = Scope(self.artifact, site, self.artifact.config.task_named(task), self._charge)
             self._charge(sum(term.weights.nbytes for term in scope.fuser.terms))
             self._scopes[site, task] = scope
@@ -43,6 +49,17 @@ class Scopes:
         self._scopes = {(scope.site, scope.task): scope for scope in scopes[:1]}
         for scope in scopes:
             scope.compiled.clear()
+
+    def _warn(self, site: str) -> None:
+        if site not in self._unknown_sites and len(self._unknown_sites) <= _MOST_WARNINGS:
+            import logging
+
+            self._unknown_sites.add(site)
+            logging.getLogger("edgefuse").warning(
+                "the site %.100r has no calibration of its own, so it gets the general one. %s",
+                site,
+                choices(site, self._sites),
+            )
 
     def _charge(self, n_bytes: int) -> None:
         """Count a new entry, and drop all the others once they pass the budget."""
@@ -60,7 +77,7 @@ class Scope:
         self.site, self.task, self._charge = site, task, charge
         self.names, self.classes = tuple(artifact.config.signals), artifact.config.classes
         self.fuser, rule = artifact.calibration(site, task)
-        self.policy = policy_for(artifact.config, self.fuser, rule, artifact.calibrated)
+        self.policy = policy_for(artifact.config, self.fuser, rule, artifact.calibrated, task)
         self.compiled: dict[Hashable, Compiled] = {}
         self.config, self.general = artifact.config, artifact.fuser  # with no correction
         self.health = artifact.health or Health({})
@@ -107,7 +124,7 @@ class Compiled:
         self.rule = (
             LabelRowRule(scope.policy, trust, is_used | is_skipped)
             if isinstance(scope.policy, LabelPolicy)
-            else RowRule(scope.policy, scope.fuser.cap, trust, is_used | is_skipped)
+            else RowRule(scope.policy, scope.fuser, trust, is_used | is_skipped)
         )
         self.pick: Callable[[list[Any]], Any] = lambda values: (
             [values[s] for s in program.signals] or [np.zeros(0, np.float32)]

@@ -3,7 +3,7 @@ import pytest
 
 import edgefuse
 from bench import rules as simulated
-from edgefuse.fitting.certify import highest_guard, lowest_threshold, rows_needed
+from edgefuse.fitting.certify import Sample, highest_guard, lowest_threshold, rows_needed
 from edgefuse.fusion.rule import NEVER
 from tests.helpers import problem, row_of, runtime_of
 
@@ -29,8 +29,10 @@ def test_the_tests_are_exact_at_their_least_rows():
     n = rows_needed(0.05)
     for n_rows, passes in ((n, True), (n - 1, False)):
         nothing, ones = np.zeros(n_rows, bool), np.ones(n_rows)
-        assert lowest_threshold(0.99 * ones, nothing, ones, 0.05) == (0.99 if passes else NEVER)
-        assert highest_guard(ones, nothing, ones, 0.05) == (NEVER if passes else 0)
+        assert lowest_threshold(0.99 * ones, nothing, Sample(ones), 0.05) == (
+            0.99 if passes else NEVER
+        )
+        assert highest_guard(ones, nothing, Sample(ones), 0.05) == (NEVER if passes else 0)
 
 
 def test_too_few_rows_ask_and_say_how_many_are_needed():
@@ -67,7 +69,7 @@ def test_max_miss_holds():
 def test_max_miss_is_exceeded_in_under_a_tenth_of_fits():
     # With uniform probabilities, a guard is itself the true share of the class that is missed.
     draws, ones = np.random.default_rng(0).random((3000, 200)), np.ones(200)
-    guards = np.array([highest_guard(x, ones > 0, ones, 0.05) for x in draws])
+    guards = np.array([highest_guard(x, ones > 0, Sample(ones), 0.05) for x in draws])
     assert np.mean(guards > 0.05) <= 0.1 and np.median(guards) > 0.02
 
 
@@ -98,7 +100,7 @@ def test_rules_by_task_and_by_class():
     config, data = problem(2000)
     tasks = {"greet": {"threshold": 0.3}, "unlock": {"max_error": {"c0": 0.02}}}
     runtime = runtime_of(config | {"decision": {"threshold": {"c1": 0.5}, "tasks": tasks}}, data)
-    general, greet, unlock = (runtime.decide_batch(data, task=task) for task in ("other", *tasks))
+    general, greet, unlock = (runtime.decide_batch(data, task=task) for task in ("", *tasks))
     least = np.where(general.labels == "c1", 0.5, 0.9)
     np.testing.assert_array_equal(general.actions == "act", general.confidences >= least)
     assert (greet.actions == "act").mean() > 0.99
@@ -168,7 +170,7 @@ def test_a_mistyped_task_does_not_skip_its_checks():
     config, data = problem()
     rule = {"threshold": 0.5, "tasks": {"unlock": {"checks": ["armed"]}, "line1": {}}}
     runtime, sure = runtime_of(config | {"decision": rule}, data), {"s0": [20, 0, 0, 0]}
-    tasks, expected = ["Unlock", "lights", "line2"], ["block", "act", "act"]
+    tasks, expected = ["Unlock", "lights", "line2"], ["block", "ask", "ask"]
     assert [runtime.decide(sure, task=task).action for task in tasks] == expected
     assert list(runtime.decide_batch({"s0": [sure["s0"]] * 3, "task": tasks}).actions) == expected
     with pytest.raises(edgefuse.DataError, match="Did you mean 'unlock'"):

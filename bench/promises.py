@@ -1,0 +1,94 @@
+"""Whether promises hold on rows that are not independent: events, people, sites and visits."""
+
+import warnings
+
+import numpy as np
+
+import edgefuse
+from bench.common import table
+
+MAX_ERROR = 0.05
+CONFIG = {
+    "classes": ["a", "b", "c"],
+    "signals": {"s0": {"kind": "logits"}, "s1": {"kind": "logits"}},
+    "decision": {"max_error": MAX_ERROR},
+}
+
+
+def events(n_events, n_frames, seed, jitter=0.05, strength=1.6):
+    """Return rows in recorded order. The frames of one event differ by `jitter` of its noise."""
+    rng = np.random.default_rng(seed)
+    event = np.repeat(np.arange(n_events), n_frames)
+    labels = rng.integers(3, size=n_events)[event]
+    strength = np.broadcast_to(strength, n_events)[event, None]
+    rows = {
+        name: strength * np.eye(3)[labels]
+        + np.sqrt(1 - jitter**2) * rng.standard_normal((n_events, 3))[event]
+        + jitter * rng.standard_normal((len(event), 3))
+        for name in CONFIG["signals"]
+    }
+    return rows | {"label": labels, "group": event}
+
+
+def people(n_people, n_rows, seed):
+    """Return independent rows from people, some of whom are much harder than others."""
+    strength = np.random.default_rng(seed).normal(1.8, 0.5, n_people).repeat(n_rows)
+    rows = events(n_people * n_rows, 1, seed, strength=strength)
+    return rows | {"group": rows["group"] // n_rows}
+
+
+def ungrouped(rows):
+    return {name: column for name, column in rows.items() if name != "group"}
+
+
+def fitted(config, rows):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return edgefuse.fit(config, rows)
+
+
+def outcome(artifact, rows):
+    """Return the share of rows that are acted on, and of those that are wrong."""
+    batch = edgefuse.load(artifact, watch=False).decide_batch(rows)
+    acted = batch.actions == "act"
+    return acted.mean(), (acted & (batch.label_indexes != rows["label"])).sum() / max(
+        acted.sum(), 1
+    )
+
+
+def visit_outcome(artifact, rows, n_frames, is_bounded=True):
+    """Like `outcome`, for visits that act at the first look that may."""
+    batch = edgefuse.load(artifact, watch=False).decide_batch(rows)
+    acts = (batch.actions == "act").reshape(-1, n_frames)
+    if is_bounded:
+        confidences = batch.confidences.reshape(acts.shape)
+        acts &= artifact.rules[""].may_act_in_visit(np.arange(n_frames), confidences)
+    first = (acts.argmax(axis=1) + n_frames * np.arange(len(acts)))[acts.any(axis=1)]
+    wrong = batch.label_indexes[first] != rows["label"][first]
+    return len(first) / len(acts), wrong.sum() / max(len(first), 1)
+
+
+def _line(name, results):
+    shares, errors = np.array(results).T
+    return name, len(results), f"{shares.mean():.1%}", f"{np.mean(errors > MAX_ERROR):.1%}"
+
+
+def _lines(n_fits):
+    frames, anyone = ungrouped(events(30_000, 1, 10_000)), ungrouped(people(30_000, 1, 10_000))
+    for name, make, population in (
+        ("200 events, one frame each", lambda s: ungrouped(events(200, 1, s)), frames),
+        ("200 events of 12 frames, with `group`", lambda s: events(200, 12, s), frames),
+        ("the same, without", lambda s: ungrouped(events(200, 12, s)), frames),
+        ("30 people of 50 rows; tried on new people", lambda s: people(30, 50, s), anyone),
+    ):
+        yield _line(name, [outcome(fitted(CONFIG, make(s)), population) for s in range(n_fits)])
+    visits = events(5000, 8, 10_000, jitter=0.7)
+    artifacts = [fitted(CONFIG, events(400, 8, s, jitter=0.7)) for s in range(n_fits // 4)]
+    for name, is_bounded in (("as certified", True), ("if every look counted", False)):
+        results = [visit_outcome(artifact, visits, 8, is_bounded) for artifact in artifacts]
+        yield _line(f"400 visits of 8 looks, {name}", results)
+
+
+def run(folder, n_fits=200):
+    headings = ["Fit rows", "Fits", "Acts on", "Fits over the limit"]
+    table("`max_error: 0.05` on rows that are not independent", headings, _lines(n_fits))
