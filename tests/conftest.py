@@ -14,3 +14,14 @@ def shared_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("EDGEFUSE_TEST_DATA does not name the folder of public data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    from tests.helpers import program
+
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)

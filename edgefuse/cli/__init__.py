@@ -24,6 +24,7 @@ _COMMANDS = (
     "profile",
     "compare",
     "doctor",
+    "review",
     "feedback",
     "monitor",
     "recalibrate",

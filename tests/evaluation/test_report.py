@@ -4,11 +4,10 @@ import pickle
 
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import edgefuse
 from tests.field.helpers import live
-from tests.helpers import problem, program
+from tests.helpers import problem
 
 NAMES = [
     "<script>alert(1)</script>",
@@ -16,13 +15,6 @@ NAMES = [
     "$\\oops$ {{ 7*7 }}",
     "猫 &amp;",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)
 
 
 @pytest.fixture(scope="module")

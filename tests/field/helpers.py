@@ -31,3 +31,7 @@ def live(artifact, log, data, reports=lambda asked, right: asked, **options):
 
 def everyone(asked, right):
     return np.ones(len(asked), bool)
+
+
+def nobody(asked, right):
+    return np.zeros(len(asked), bool)

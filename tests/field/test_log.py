@@ -65,7 +65,7 @@ def test_many_classes_keep_their_top_few_and_can_still_be_fitted_on(log):
 
 
 def test_threads_and_two_runtimes_share_a_log(fitted, log):
-    runtimes = [edgefuse.load(fitted, log=log, watch=False) for _ in range(2)]
+    runtimes = [edgefuse.load(fitted, log=log) for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:
         ids = pool.map(lambda i: runtimes[i % 2].decide({"s0": [i, 0, 0, 0]}).id, range(400))
         outputs = dict(zip(ids, range(400), strict=True))

@@ -101,6 +101,19 @@ class Description:
     def packing(self) -> Packing:
         return Packing(128 if self.config.multi_label else 16)
 
+    @cached_property
+    def gallery_classes(self) -> dict[str, np.ndarray]:
+        """By embedding signal, int (enrolled,): the class of each column of its output."""
+        found = {}
+        for name, signal_map in zip(self.config.signals, self.fuser.maps, strict=True):
+            if (owners := signal_map.owners) is not None:
+                take = (
+                    np.arange(self.fuser.n_classes) if signal_map.take is None else signal_map.take
+                )
+                enrolled = np.flatnonzero(take >= 0)
+                found[name] = enrolled[np.argsort(take[enrolled])][owners]
+        return found
+
     def rule(self, task: str) -> DecisionSpec:
         return self.rules.get(task) or self.rules[""]
 

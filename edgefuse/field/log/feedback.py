@@ -19,6 +19,7 @@ from edgefuse.field.log import database
 from edgefuse.field.log.description import description_reader
 
 OUTCOMES = ("confirmed", "corrected", "stopped", "unchallenged")
+ANSWERED = object()  # as an outcome: confirmed or corrected, whichever its label makes it
 _UPDATE = "UPDATE decisions SET outcome = ?, true_label = ?, outcome_time = ? WHERE id = ?"
 
 
@@ -59,7 +60,10 @@ def record_outcomes(
                     raise DataError(
                         f"{log} has no decision with id {id}. Check the id and the log."
                     )
-                truth = _truth(outcome, labels_of(row[0]).stored(given.label), row[1])
+                label = labels_of(row[0]).stored(given.label)
+                if given.outcome is ANSWERED:
+                    outcome = "confirmed" if label and label == row[1] else "corrected"
+                truth = _truth(outcome, label, row[1])
             except DataError as error:
                 raise DataError(f"{given.place}: {error} Nothing was recorded.") from None
             if outcome == "unchallenged" and row[2] is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -44,7 +44,8 @@ def read_sample(
     """
     with database.opened(log) as connection:
         connection.execute("BEGIN")  # one snapshot, though decisions go on
-        reader = _Reader(connection, artifact, complete)
+        older = {name: signature(artifact, name, log_version=1) for name in artifact.config.signals}
+        reader = RowReader(connection, Description.of(artifact), complete, older)
         parts = [reader.rows_of(s) for s in read_streams(connection, reader.described)]
     sample = Rows.concatenate([reader.no_rows(), *parts])
     notes = [f"{n:,} labelled rows are left out: {why}." for why, n in (+reader.left_out).items()]
@@ -68,24 +69,33 @@ def read_sample(
     )
 
 
-class _Reader:
-    """Lays out logged rows by the signals and classes of one artifact, and counts what is lost."""
+class RowReader:
+    """Lays out logged rows by the signals and classes of one artifact, and counts what is lost.
 
-    def __init__(self, connection: sqlite3.Connection, artifact: Artifact, complete: bool) -> None:
-        self._connection, self._artifact, self._complete = connection, artifact, complete
-        self._wanted = Description.of(artifact)
+    `older` holds that artifact's signatures as a version 1 log has them.
+    """
+
+    def __init__(
+        self,
+        connection: sqlite3.Connection,
+        wanted: Description,
+        complete: bool = False,
+        older: Mapping[str, int] | None = None,
+    ) -> None:
+        self._connection, self._wanted, self._complete = connection, wanted, complete
+        self._older = older or wanted.signatures
         self.described: Callable[[str], Description] = description_reader(connection)
         self.left_out: Counter[str] = Counter()  # by why
         self.changed: Counter[str] = Counter()  # by signal
 
     def no_rows(self) -> Rows:
-        config = self._artifact.config
+        config = self._wanted.config
         labels = np.zeros((0, len(config.classes)), np.float32)
         outputs = Outputs([self._blank(s, 0) for s in range(len(config.signals))], 0)
         return Rows(outputs, labels if config.multi_label else np.zeros(0, int), np.zeros(0))
 
     def rows_of(self, stream: Stream) -> Rows:
-        config, logged = self._artifact.config, self.described(stream.artifact)
+        config, logged = self._wanted.config, self.described(stream.artifact)
         weights = stream.weights(stream.checked) * stream.has_truth
         self.left_out[_VOLUNTEERED] += int((stream.has_truth & (weights == 0)).sum())
         if self._complete:
@@ -120,7 +130,7 @@ class _Reader:
 
     def _labels(self, entries: Entries, is_fair: np.ndarray) -> np.ndarray:
         index = self._wanted.class_index
-        if self._artifact.config.multi_label:
+        if self._wanted.config.multi_label:
             return np.where(is_fair[:, None], entries.marked("true_label", index), np.nan)
         labels = np.array([index.get(name, -1) for name in entries.columns["true_label"]])
         self.left_out["their label is not one of the classes"] += (is_fair & (labels < 0)).sum()
@@ -152,7 +162,7 @@ class _Reader:
 
     def _is_same(self, logged: Description, name: str) -> bool:
         if logged.examples is None:
-            return logged.signatures[name] == signature(self._artifact, name, log_version=1)
+            return logged.signatures[name] == self._older[name]
         rates = {one.config.signals[name].input.sample_rate_hz for one in (logged, self._wanted)}
         if logged.signatures[name] != self._wanted.signatures[name] or len(rates - {None}) > 1:
             return False
@@ -170,7 +180,7 @@ class _Reader:
         assert self._wanted.examples is not None
         place = {example: i for i, example in enumerate(logged.tolist())}
         columns = np.array([place.get(one, -1) for one in self._wanted.examples[name].tolist()])
-        x, is_old, owners = x[:, columns], columns >= 0, self._artifact.galleries[name].classes
+        x, is_old, owners = x[:, columns], columns >= 0, self._wanted.gallery_classes[name]
         if is_old.all():
             return x
         old = x[:, is_old]

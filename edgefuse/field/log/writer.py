@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
@@ -65,7 +65,7 @@ class LogWriter:
         if self._is_multi_label:
             label, acted = tuple(d.labels), np.array([a == "act" for a in d.actions.values()])
         verdict = (d.site, d.task, label, d.action, d.reason, tuple(d.missing.items()))
-        answer = (d.confidence, d.probabilities, acted)
+        answer = (d.confidence, d.probabilities, acted, d.health)
         row = self._row(time.time(), verdict, d.outputs.items(), *answer, d.quality, *d.sequence)
         return self._appender.append([row])
 
@@ -80,11 +80,16 @@ class LogWriter:
             return zip(*pairs, strict=True) if pairs else repeat(())
 
         b, known = batch, batch.circumstances
+        alarms = np.full(len(b), None)  # a batch knows them only as of each site's last row
+        if b.health:
+            sites = np.broadcast_to(known.site, len(b)).tolist()
+            for site, row in dict(zip(sites, range(len(b)), strict=True)).items():
+                alarms[row] = b.health_at(site)
         labels = map(tuple, b.labels) if self._is_multi_label else each(b.labels)
         scope, judged = map(each, (known.site, known.task)), map(each, (b.actions, b.reasons))
         verdicts = zip(*scope, labels, *judged, named(b.missing), strict=False)
         outputs = named(dict(zip(b.signals, b.outputs.values, strict=True)))
-        answer = (b.confidences, b.probabilities, b.acted if self._is_multi_label else None)
+        answer = (b.confidences, b.probabilities, b.acted if self._is_multi_label else None, alarms)
         others = map(each, (*answer, b.outputs.quality, known.time, known.group))
         rows = list(map(self._row, repeat(time.time()), verdicts, outputs, *others))
         last_id = self._appender.append(rows) if rows else 0
@@ -98,6 +103,7 @@ class LogWriter:
         confidence: float,
         probabilities: np.ndarray,
         acted: np.ndarray | None,
+        health: Mapping[str, str] | None,
         quality: np.ndarray | None,
         time_s: float | None,
         group: str | None,
@@ -113,6 +119,8 @@ class LogWriter:
                 blob += self._packed(x, name in self._log_odds)
                 if name in missing:
                     extras.setdefault("suspect", []).append(name)
+        if health:
+            extras["health"] = dict(health)
         if quality is not None:
             extras["quality"] = quality.tolist()
         if time_s is not None and time_s == time_s:

@@ -114,6 +114,7 @@ def _examine(connection: sqlite3.Connection, band_points: int) -> list[_Examined
     described = description_reader(connection)
     streams = read_streams(connection, described)
     latest = {(stream.site, stream.task): stream for stream in streams}
+    latest_at = {stream.site: stream for stream in streams}
     tests: dict[tuple[str, str], Claims] = defaultdict(lambda: Claims(band_points))
 
     def calibration(stream: Stream) -> tuple[str, str]:
@@ -131,8 +132,9 @@ def _examine(connection: sqlite3.Connection, band_points: int) -> list[_Examined
             tests[scope].add(connection, description, stream)
             if stream is latest[scope]:
                 recent = Entries(connection, description, stream.ids[-RECENT_ROWS:])
-                found.alarms, found.sensors = tests[scope].alarms, broken_sensors(recent)
-                found.warnings = shift_warnings(recent, found.sensors)
+                broken = broken_sensors(recent)
+                found.alarms, found.warnings = tests[scope].alarms, shift_warnings(recent, broken)
+                found.sensors = broken if stream is latest_at[stream.site] else {}
     return results
 
 

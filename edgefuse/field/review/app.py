@@ -1,0 +1,143 @@
+"""The review page's server: its routes, and who may use them."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from edgefuse.errors import ConfigError, DataError, EdgefuseError, import_extra
+from edgefuse.field.log import database
+from edgefuse.field.review.answers import Answers, gallery_readings
+from edgefuse.field.review.gain import GainEstimate
+from edgefuse.field.review.questions import read_questions
+
+SECRET_VARIABLE, _LEAST_SECRET_CHARS = "EDGEFUSE_REVIEW_SECRET", 16
+_MOST_REQUEST_BYTES, _LAST_ID = 1 << 20, 2**53
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src blob: data:; media-src blob:; frame-ancestors 'none'; "
+    "base-uri 'none'; form-action 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def open_server(
+    log: database.LogPath,
+    artifact: Path | None = None,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    secret: str = "",
+) -> Any:
+    """Return a waitress server that is listening; its `run` serves the page."""
+    is_sound = len(secret) >= _LEAST_SECRET_CHARS and secret.isascii() and secret.isprintable()
+    if not is_sound and (secret or not _is_loopback(host)):
+        raise ConfigError(
+            f"the page needs a secret of {_LEAST_SECRET_CHARS} or more ASCII characters to listen "
+            f"on {host}. Set one with: export {SECRET_VARIABLE}=$(openssl rand -hex 16)"
+        )
+    app = make_app(log, artifact, secret)
+    try:
+        return import_extra("waitress", "review").create_server(
+            app,
+            host="127.0.0.1" if host == "localhost" else host,
+            port=port,
+            max_request_body_size=_MOST_REQUEST_BYTES,
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot listen on {host}:{port}: {error}. Try another --port.") from None
+
+
+def make_app(log: database.LogPath, artifact: Path | None = None, secret: str = "") -> Any:
+    """Return the page as a WSGI application. Its files hold no data: all of that is under /api."""
+    flask = import_extra("flask", "review")
+    read_questions(log, _LAST_ID)  # so that a wrong log is refused at once
+    app, request = flask.Flask(__name__), flask.request
+    answers, gain = Answers(log, artifact), GainEstimate(log)
+
+    @app.before_request
+    def guard() -> Any:
+        if request.endpoint in ("page", "static"):
+            return None
+        if secret and not _has_secret(request, secret):
+            return {"error": "This page needs its secret."}, 401
+        if not secret and not _is_from_own_page(request):
+            return {"error": "Only the review page itself, opened at localhost, may ask."}, 403
+        return None
+
+    @app.after_request
+    def protect(response: Any) -> Any:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.errorhandler(OSError)
+    @app.errorhandler(EdgefuseError)
+    def refuse(error: Exception) -> Any:
+        return {"error": str(error)}, 400 if isinstance(error, DataError | ConfigError) else 503
+
+    @app.get("/")
+    def page() -> Any:
+        return app.send_static_file("page.html")
+
+    @app.get("/api/questions")
+    def questions() -> Any:
+        before_id, now = _checked(request.args.get("before", _LAST_ID, int)), answers.artifact
+        found = read_questions(log, before_id, now.config.classes if now else ())
+        return found | {"log": Path(log).name, "enrols": gallery_readings(now) if now else []}
+
+    @app.get("/api/gain")
+    def refit_gain() -> Any:
+        return gain.latest()
+
+    @app.get("/api/media/<int:id>")
+    def media(id: int) -> Any:
+        path = answers.media(_checked(id)).get(request.args.get("reading", ""))
+        return flask.send_file(path) if path else ({"error": "It is no longer kept."}, 404)
+
+    @app.put("/api/answers/<int:id>")
+    def answer(id: int) -> Any:
+        if not isinstance(given := request.get_json(), dict):
+            raise DataError('expected {"label": ...}.')
+        answers.answer(_checked(id), given.get("label"), given.get("enrol") is True)
+        return {}
+
+    @app.delete("/api/answers/<int:id>")
+    def undo(id: int) -> Any:
+        answers.undo(id)
+        return {}
+
+    return app
+
+
+def _has_secret(request: Any, secret: str) -> bool:
+    """It comes in a header. A cookie would also go to every other port of the same host."""
+    given = request.headers.get("Authorization", "")
+    return hmac.compare_digest(given.encode(), f"Bearer {secret}".encode())
+
+
+def _is_from_own_page(request: Any) -> bool:
+    """Refuse another site in the same browser, even one whose name it has pointed at this host."""
+    origin = f"http://{request.host}"
+    return (
+        _is_loopback(urlsplit(origin).hostname or "")
+        and request.headers.get("Origin", origin) == origin
+        and request.headers.get("Sec-Fetch-Site", "none") in ("same-origin", "none")
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _checked(id: int) -> int:
+    if not 0 <= id <= _LAST_ID:
+        raise DataError("that is not the id of a decision.")
+    return id

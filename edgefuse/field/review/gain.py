@@ -1,0 +1,138 @@
+"""What a refit on a log's labels would gain, by cross-validation. No model runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgefuse.errors import EdgefuseError
+from edgefuse.field.log import database
+from edgefuse.field.log.description import Description, description_reader
+from edgefuse.field.log.entries import Entries
+from edgefuse.field.log.labelled import RowReader
+from edgefuse.field.log.reviewed import read_streams
+from edgefuse.fitting.face_value import describe
+from edgefuse.fitting.fuse import fit_fusion
+from edgefuse.fitting.multi_label.fuse import fit_multi_label
+from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules import fit_rules
+from edgefuse.fusion.gallery import Gallery
+from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy, policy_for
+from edgefuse.fusion.rule import ACT
+
+LEAST_ANSWERS = 20
+_MOST_VALUES = 40_000  # rows times classes, so that an estimate takes seconds on a small board
+_CLEAR_GAIN, _NEW = 0.03, "(since the last fit)"
+_REST = 10  # an estimate is followed by so many times as long without one
+
+
+class Gain(NamedTuple):
+    """`rows` hold a name, then a share now and one after a refit; None where there is none."""
+
+    verdict: str
+    note: str = ""
+    rows: tuple[tuple[str, float | None, float | None], ...] = ()
+
+
+class GainEstimate:
+    """Works out the gain again when the labels have changed. Other requests do not wait for it."""
+
+    def __init__(self, log: database.LogPath) -> None:
+        self._log, self._lock = log, threading.Lock()
+        self._gain, self._next_s = Gain("Working it out…"), 0.0
+        self._labels: Any = None
+
+    def latest(self) -> dict[str, Any]:
+        if time.monotonic() >= self._next_s and self._lock.acquire(blocking=False):
+            start_s = time.thread_time()
+            try:
+                with database.opened(self._log) as connection:
+                    query = "SELECT count(true_label), max(outcome_time), count(DISTINCT artifact)"
+                    labels = connection.execute(f"{query} FROM decisions").fetchone()
+                if labels != self._labels:
+                    self._gain, self._labels = refit_gain(self._log), labels
+            finally:
+                self._next_s = time.monotonic() + _REST * max(time.thread_time() - start_s - 1, 0)
+                self._lock.release()
+        return self._gain._asdict()
+
+
+def refit_gain(log: database.LogPath) -> Gain:
+    """Compare the latest artifact's answered decisions with held-out ones of a fit on the log."""
+    with database.opened(log) as connection:
+        connection.execute("BEGIN")
+        described = description_reader(connection)
+        streams = read_streams(connection, described)
+        if not streams:
+            return Gain(f"Answer {LEAST_ANSWERS} more to find out.")
+        description = described(streams[-1].artifact)
+        reader = RowReader(connection, description)
+        origin = description.enrolled_from or streams[-1].artifact
+        old, new, now = [reader.no_rows()], [reader.no_rows()], []
+        for stream in streams:
+            is_new = (described(stream.artifact).enrolled_from or stream.artifact) == origin
+            (new if is_new else old).append(reader.rows_of(stream))
+            if is_new:
+                ids = stream.ids[(stream.weights(stream.checked) > 0) & stream.has_truth]
+                for _, some in Entries.in_blocks(connection, described(stream.artifact), ids):
+                    now.append(_judged(some.said, some.acted, some.truth))
+    n_answers = sum(map(len, now))
+    if n_answers < LEAST_ANSWERS:
+        return Gain(f"Answer {LEAST_ANSWERS - n_answers} more to find out.")
+    try:
+        refitted = _refitted(description, Rows.concatenate(old), Rows.concatenate(new))
+    except EdgefuseError as error:
+        return Gain("It cannot be fitted on these answers yet.", str(error))
+    before, after = _shares(np.vstack(now)), _shares(refitted)
+    gain = max(after[0] - before[0], after[1] - before[1])
+    is_worth_it = not description.calibrated or gain > _CLEAR_GAIN + n_answers**-0.5 / 2
+    since = " since the last fit" * description.calibrated
+    return Gain(
+        "Worth a refit." if is_worth_it and after[1] else "Little to gain yet.",
+        f"On {n_answers:,} answers{since}, each held out in turn.",
+        tuple(zip(("Right", "Acts alone", "Wrong if it acts"), before, after, strict=True)),
+    )
+
+
+def _refitted(description: Description, old: Rows, new: Rows) -> np.ndarray:
+    """Fit on both, and return `_judged` for the new rows, each while it was held out."""
+    config = description.config
+    # The estimate is for the general rule, so the task is free to mark the new rows.
+    marked = [replace(rows, task=np.full(len(rows), t)) for rows, t in ((old, ""), (new, _NEW))]
+    rows = (
+        Rows.concatenate(marked).labelled().thinned(max(500, _MOST_VALUES // len(config.classes)))
+    )
+    # A fit needs only the class of each enrolled example.
+    galleries = {
+        name: Gallery(np.zeros((len(classes), 0), np.float32), classes)
+        for name, classes in description.gallery_classes.items()
+    }
+    signals = describe(config, [one.width for one in description.fuser.maps], galleries)
+    fit = fit_multi_label if config.multi_label else fit_fusion
+    fitted = fit(config, signals, rows, lambda share: None)
+    fuser, held = fitted.fuser, fitted.held_out
+    rule = fit_rules(config, fuser, held)[0][""]
+    held = held.take(np.asarray(held.rows.task == _NEW))
+    scores, used = held.scores(held.rows.outputs)
+    policy, trust = policy_for(config, fuser, rule), held.rows.outputs.trust(used)
+    if isinstance(policy, LabelPolicy):
+        said, _, codes = LabelLimits(policy, trust, None).by_class(scores)
+        return _judged(said, codes == ACT, held.rows.labels)
+    labels, _, codes = policy.judge(fuser.probabilities(scores), scores, trust)
+    return np.column_stack((labels == held.rows.labels, codes == ACT))
+
+
+def _judged(said: np.ndarray, acted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Return bool (rows, 2) from (rows, classes): whether each was all right, and acted."""
+    is_right = ((said == truth) | np.isnan(truth)).all(axis=1)
+    return np.column_stack((is_right, acted.all(axis=1)))
+
+
+def _shares(judged: np.ndarray) -> tuple[float, float, float | None]:
+    right, acted = judged.T
+    wrong = float(1 - right[acted].mean()) if acted.any() else None
+    return float(right.mean()), float(acted.mean()), wrong
