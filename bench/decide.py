@@ -1,41 +1,37 @@
-"""`decide` and `decide_batch`, beside the same sum as one ONNX Runtime graph."""
+"""`decide` and `decide_batch` on default fits of real problems, with every check on."""
+
+from itertools import cycle
+from statistics import geometric_mean
 
 import numpy as np
 import onnxruntime
+import yaml
 from onnx import TensorProto, helper, numpy_helper
-from sklearn.linear_model import LogisticRegression
 
 import edgefuse
-from bench.common import duration, logits_problem, race, table
+from bench.common import duration, logits_problem, public_data, race, table
+from bench.quality import RECORDED_BEST
+from bench.stacks import Rivals
+
+BATCH_ROWS = 50_000
 
 
-def graph_of(artifact):
-    """Return a function that runs the artifact's sum as Concat, Gemm, Softmax and Clip.
-
-    With many classes the weights are diagonal, and the graph gets the faster Mul and Sum.
-    """
-    names, fuser = list(artifact.config.signals), artifact.fuser
-    fold, n_classes = fuser.fold(np.ones(len(names), np.float32)), fuser.n_classes
-    constants = {"bias": fold.bias, "low": np.float32(1e-30), "cap": np.float32(fuser.cap)}
-    if fold.weights[0].ndim == 2:
-        constants["w"] = np.vstack([w[:n_classes] for w in fold.weights])
-        nodes = [("Concat", names, "x", {"axis": 1}), ("Gemm", ["x", "w", "bias"], "z", {})]
-    else:
-        constants |= {f"w_{name}": w for name, w in zip(names, fold.weights, strict=True)}
-        nodes = [("Mul", [name, f"w_{name}"], f"e_{name}", {}) for name in names]
-        nodes.append(("Sum", [*(f"e_{name}" for name in names), "bias"], "z", {}))
-    nodes += [("Softmax", ["z"], "s", {}), ("Clip", ["s", "low", "cap"], "p", {})]
-    declared = [
-        helper.make_tensor_value_info(n, TensorProto.FLOAT, ["rows", n_classes])
-        for n in (*names, "p")
+def stack_graph(widths, n_classes):
+    """Return a function that runs a plain stack, Concat, Gemm and Softmax, in ONNX Runtime."""
+    weights = np.random.default_rng(0).normal(0, 0.1, (sum(widths.values()) + 1, n_classes))
+    nodes = [
+        helper.make_node("Concat", list(widths), ["x"], axis=1),
+        helper.make_node("Gemm", ["x", "w", "bias"], ["z"]),
+        helper.make_node("Softmax", ["z"], ["p"]),
     ]
-    graph = helper.make_graph(
-        [helper.make_node(op, inputs, [output], **extra) for op, inputs, output, extra in nodes],
-        "sum",
-        declared[:-1],
-        declared[-1:],
-        [numpy_helper.from_array(np.asarray(x, np.float32), name) for name, x in constants.items()],
+    *inputs, output = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width])
+        for name, width in (*widths.items(), ("p", n_classes))
     )
+    constants = map(
+        numpy_helper.from_array, (np.float32(weights[1:]), np.float32(weights[0])), ("w", "bias")
+    )
+    graph = helper.make_graph(nodes, "stack", inputs, [output], list(constants))
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -43,86 +39,77 @@ def graph_of(artifact):
     return lambda feed: session.run(None, feed)[0]
 
 
-def fitted(n_signals, n_classes, n_rows):
-    config, data, labels = logits_problem(2000, n_signals, n_classes, seed=1)
-    artifact = edgefuse.fit(config, {**data, "label": labels})
-    return edgefuse.load(artifact), graph_of(artifact), logits_problem(n_rows, n_signals, n_classes)
+def as_features(column):
+    """What the graph is given, outside its timing: gaps filled, and categories one-hot."""
+    if column.dtype.kind == "U":
+        return (column[:, None] == np.unique(column)).astype(np.float32)
+    return np.nan_to_num(column.reshape(len(column), -1).astype(np.float32))
 
 
-def with_gaps(data):
-    rng = np.random.default_rng(2)
-    return {
-        n: np.where(rng.random((len(x), 1)) < 0.3, np.float32(np.nan), x) for n, x in data.items()
-    }
+def drawn(columns, n_rows):
+    """Return rows drawn at random, with replacement."""
+    picks = np.random.default_rng(0).integers(len(next(iter(columns.values()))), size=n_rows)
+    return {name: column[picks] for name, column in columns.items()}
 
 
-def _headline():
-    runtime, graph, (_, data, labels) = fitted(4, 10, 400_000)
-    joined = np.hstack(list(data.values()))
-    stack = LogisticRegression().fit(joined[:2000], labels[:2000])
-    row, feed = {n: x[0] for n, x in data.items()}, {n: x[:1] for n, x in data.items()}
-    np.testing.assert_allclose(runtime.decide(row).probabilities, graph(feed)[0], atol=1e-3)
+def one_by_one(call, columns, pick=lambda i: i):
+    """Return a function that gives `call` the next of a thousand rows."""
+    rows = cycle([{name: x[pick(i)] for name, x in columns.items()} for i in range(1000)])
+    return lambda: call(next(rows))
 
-    def label_and_confidence():
-        decision = runtime.decide(row)
-        return decision.label, decision.confidence
 
-    def labelled():
-        batch = runtime.decide_batch(data)
-        return batch.label_indexes, batch.confidences
+def against_the_graph(runtime, columns):
+    """Return our time and the graph's for one row, then for a batch."""
+    features = {name: as_features(column) for name, column in columns.items()}
+    graph = stack_graph({name: x.shape[1] for name, x in features.items()}, len(runtime.classes))
+    row = one_by_one(runtime.decide, columns), one_by_one(graph, features, lambda i: [i])
+    for _ in range(1000):  # each set of present signals is compiled when it is first met
+        row[0]()
+    return *race(*row), *race(lambda: runtime.decide_batch(columns), lambda: graph(features))
 
-    def graph_labelled():
-        found = graph(data)
-        return found.argmax(axis=1), found.max(axis=1)
 
-    for name, ours, theirs, inputs in (
-        ("`decide`, label and confidence", label_and_confidence, lambda: graph(feed), feed),
-        (
-            "`decide`, probabilities too",
-            lambda: runtime.decide(row).probabilities,
-            lambda: graph(feed),
-            feed,
-        ),
-        (
-            "`decide_batch`, 400,000 rows",
-            lambda: runtime.decide_batch(data).probabilities,
-            lambda: graph(data),
-            data,
-        ),
-        ("the same, labels and confidences too", labelled, graph_labelled, data),
-    ):
-        times = race(
-            ours,
-            theirs,
-            lambda x=inputs: stack.predict_proba(np.hstack(list(x.values()))),
-            seconds=1.5,
+def _public(folder):
+    for name in RECORDED_BEST:
+        config = yaml.safe_load((folder / name / "fusion.yaml").read_text())
+        fit, *tests = (
+            dict(np.load(folder / name / f"{n}.npz")) for n in ("fit", "test", "dropped")
         )
-        yield name, *map(duration, times), f"{times[1] / times[0]:.2f}x"
+        kinds = {name: signal["kind"] for name, signal in config["signals"].items()}
+        whole, gaps = ({name: test[name] for name in kinds} for test in tests)
+        yield name, edgefuse.load(edgefuse.fit(config, fit)), whole, gaps, Rivals(kinds, fit)
 
 
-def _shape(n_signals, n_classes):
-    most = min(1_000_000, 40_000_000 // (n_signals * n_classes))
-    runtime, graph, (_, data, _) = fitted(n_signals, n_classes, most)
-    row, feed = {n: x[0] for n, x in data.items()}, {n: x[:1] for n, x in data.items()}
-    ours, theirs = race(lambda: runtime.decide(row), lambda: graph(feed), seconds=0.2)
-    cells = [f"{theirs / ours:.1f}x"]
-    for n_rows in (1, 100, 10_000, most):
-        some = {name: x[:n_rows] for name, x in data.items()}
+def _graph_rows(problems):
+    ratios = []
+    for name, runtime, *tests, _ in problems:
+        for how, test in zip(("whole", "with gaps"), tests, strict=True):
+            row, graph_row, batch, graph_batch = against_the_graph(runtime, drawn(test, BATCH_ROWS))
+            ratios.append((graph_row / row, graph_batch / batch))
+            cells = duration(row), f"{ratios[-1][0]:.2f}x", duration(batch), f"{ratios[-1][1]:.2f}x"
+            yield f"{name}, {how}", *cells
+    row, batch = map(geometric_mean, zip(*ratios, strict=True))
+    yield "geometric mean", "", f"{row:.2f}x", "", f"{batch:.2f}x"
+
+
+def _scikit_row(name, runtime, whole, _, rivals):
+    thousand = drawn(whole, 1000)
+    ours, theirs = race(
+        one_by_one(runtime.decide, thousand), one_by_one(rivals.per_subset, thousand, lambda i: [i])
+    )
+    cells = [f"{theirs / ours:.0f}x"]
+    most = min(1_000_000, 40_000_000 // sum(x[0].size for x in whole.values()))
+    for rows in (drawn(whole, n_rows) for n_rows in (10, 1000, most)):
         ours, theirs = race(
-            lambda x=some: runtime.decide_batch(x), lambda x=some: graph(x), seconds=0.2
+            lambda x=rows: runtime.decide_batch(x), lambda x=rows: rivals.per_subset(x), seconds=0.1
         )
         cells.append(f"{theirs / ours:.1f}x")
-    gaps = with_gaps(data)
-    whole, mixed = race(lambda: runtime.decide_batch(data), lambda: runtime.decide_batch(gaps))
-    return f"{n_signals} by {n_classes}", *cells, f"{most:,}", f"{mixed / whole:.1f}x"
+    return name, *cells, f"{most:,}"
 
 
-def _kind(kind, calibrator, extra, folder):
+def runtime_with(kind, calibrator, extra, folder):
     """Four signals of one kind by 10 classes; a category or history joins three of logits."""
-    config, data, labels = logits_problem(52_000, 4, 10, seed=3)
-    graph = graph_of(edgefuse.fit(config))
-    feed, names = dict(data), list(data)
-    for name in names[:1] if kind in ("category", "history") else names:
+    config, data, labels = logits_problem(BATCH_ROWS + 2000, 4, 10, seed=3)
+    for name in list(data)[: 1 if kind in ("category", "history") else None]:
         config["signals"][name] = {"kind": kind, "calibrator": calibrator}
         if kind == "probabilities":
             data[name] = np.exp(data[name]) / np.exp(data[name]).sum(axis=1, keepdims=True)
@@ -133,50 +120,38 @@ def _kind(kind, calibrator, extra, folder):
         elif kind == "embedding":
             np.savez(folder / "gallery.npz", example=np.eye(10), label=np.arange(10))
             config["signals"][name]["gallery"] = folder / "gallery.npz"
-    runtime = edgefuse.load(
-        edgefuse.fit(config | extra, {n: x[-2000:] for n, x in {**data, "label": labels}.items()})
-    )
-    row, some = (
-        {n: x[0] for n, x in data.items() if n != "time"},
-        {n: x[:50_000] for n, x in data.items()},
-    )
-    one, many = {n: x[:1] for n, x in feed.items()}, {n: x[:50_000] for n, x in feed.items()}
-    cells = []
-    for ours, theirs in (
-        race(lambda: runtime.decide(row), lambda: graph(one), seconds=0.2),
-        race(lambda: runtime.decide_batch(some), lambda: graph(many), seconds=0.2),
+    fit = {name: x[BATCH_ROWS:] for name, x in (data | {"label": labels}).items()}
+    return edgefuse.load(edgefuse.fit(config | extra, fit)), {
+        n: x[:BATCH_ROWS] for n, x in data.items()
+    }
+
+
+def _kind_rows(folder):
+    def calls(*form):
+        runtime, data = runtime_with(*form, folder)
+        readings = {name: x for name, x in data.items() if name != "time"}
+        return one_by_one(runtime.decide, readings), lambda: runtime.decide_batch(data)
+
+    plain = calls("logits", "temperature", {})
+    for name, *form in (
+        ("probabilities", "probabilities", "auto", {}),
+        ("curves", "logits", "isotonic", {}),
+        ("embeddings", "embedding", "auto", {}),
+        ("a category", "category", "auto", {}),
+        ("history", "history", "auto", {}),
+        ("the linear pool", "logits", "auto", {"fusion": {"pool": "linear"}}),
     ):
-        cells += [duration(ours), f"{theirs / ours:.2f}x"]
-    return f"{kind}, {extra['fusion'] if extra else calibrator}", *cells
+        pairs = [race(own, base) for own, base in zip(calls(*form), plain, strict=True)]
+        yield name, *(cell for own, base in pairs for cell in (duration(own), f"{own / base:.1f}x"))
 
 
 def run(folder):
-    table(
-        "4 signals by 10 classes",
-        ["Path", "edgefuse", "Graph", "scikit-learn", "Graph / edgefuse"],
-        _headline(),
-    )
-    table(
-        "Other shapes: the graph's time over ours",
-        [
-            "Signals by classes",
-            "`decide`",
-            "1 row",
-            "100",
-            "10,000",
-            "Most",
-            "Most rows",
-            "With gaps / without",
-        ],
-        (_shape(s, k) for k in (2, 10, 100, 1000) for s in (1, 4, 16)),
-    )
-    forms = [("logits", c, {}) for c in ("none", "temperature", "platt", "matrix", "isotonic")]
-    forms += [
-        (k, "auto", {}) for k in ("probabilities", "scores", "embedding", "category", "history")
-    ]
-    forms.append(("logits", "auto", {"fusion": {"pool": "linear"}}))
-    table(
-        "Each kind and calibrator, against the graph of the plain sum",
-        ["Form", "`decide`", "Graph / ours", "50,000 rows", "Graph / ours"],
-        (_kind(*form, folder) for form in forms),
-    )
+    headings = ["Form", "`decide`", "Over the plain sum", "50,000 rows", "Over the plain sum"]
+    table("Four signals by ten classes", headings, _kind_rows(folder))
+    if (data := public_data()) is None:
+        return
+    problems = list(_public(data / "problems"))
+    headings = ["Problem", "`decide`", "Graph / ours", "50,000 rows", "Graph / ours"]
+    table("Against a plain stack as one graph", headings, _graph_rows(problems))
+    headings = ["Problem", "`decide`", "10 rows", "1,000", "Most", "Most rows"]
+    table("scikit-learn's time over ours", headings, (_scikit_row(*one) for one in problems))

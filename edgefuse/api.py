@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.errors import DataError, LogError
+from edgefuse.errors import DataError, LogError, import_extra
 
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact, ArtifactSource
     from edgefuse.config.loading import ConfigSource
+    from edgefuse.exporting.write import Export
     from edgefuse.field.log import AuditLog
     from edgefuse.fitting.correction import Recalibration
     from edgefuse.profiling.result import Profile
@@ -196,6 +197,20 @@ def enroll(
         raise DataError("give examples to enrol, or ask to remove; one of the two.")
     read = Artifact.read(artifact)
     return enrolment.remove(read, str(name)) if remove else enrolment.enroll(read, str(name), data)
+
+
+def export(artifact: ArtifactSource, path: FilePath, *, site: str = "", task: str = "") -> Export:
+    """Write calibration, fusion and rule as one ONNX graph, for a phone or any other language.
+
+    A few inputs with their outputs go beside it. The result's `notes` say what it leaves out.
+    """
+    import_extra("onnx", "export")
+    from pathlib import Path
+
+    from edgefuse.artifact import Artifact
+    from edgefuse.exporting.write import export_graph
+
+    return export_graph(Artifact.read(artifact), Path(path), site or "", task or "")
 
 
 def feedback(log: FilePath, id: int, outcome: str, label: str | None = None) -> None:

@@ -9,10 +9,37 @@ from edgefuse.errors import LogError
 
 
 @click.command("export")
-@click.argument("log")
-@click.option("-o", "--output", metavar="FILE", help="The CSV file to write; stdout by default.")
-def command(log: str, output: str | None) -> None:
-    """Write an audit log as CSV that is safe to open in a spreadsheet."""
+@click.argument("source", metavar="ARTIFACT|LOG")
+@click.option(
+    "-o", "--output", metavar="FILE", help="What to write. A log goes to stdout without it."
+)
+@click.option(
+    "--site", default="", metavar="NAME", help="The site whose calibration the graph gets."
+)
+@click.option("--task", default="", metavar="NAME", help="The task whose rule the graph gets.")
+def command(source: str, output: str | None, site: str, task: str) -> None:
+    """Write an artifact's fusion as an ONNX graph, or an audit log as CSV."""
+    import zipfile
+
+    if site or task or zipfile.is_zipfile(source) or (output or "").lower().endswith(".onnx"):
+        _write_graph(source, output, site, task)
+    else:
+        _write_csv(source, output)
+
+
+def _write_graph(artifact: str, output: str | None, site: str, task: str) -> None:
+    from edgefuse.api import export
+
+    if output is None:
+        raise click.UsageError("name the graph to write, as in `-o fusion.onnx`.")
+    options.keep_inputs(output, artifact)
+    written = export(artifact, output, site=site, task=task)
+    show.say(f"Wrote {written.graph}, and examples to check a port with in {written.examples}.")
+    for note in written.notes:
+        show.say(note)
+
+
+def _write_csv(log: str, output: str | None) -> None:
     import tempfile
     from pathlib import Path
 

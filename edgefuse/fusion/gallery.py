@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse.errors import DataError
+from edgefuse.fusion.softmax import row_sums
 
 _SAME = 1 - 3e-7  # a cosine that only rounding keeps from 1
 
@@ -30,8 +31,8 @@ class Gallery:
         These, not the embeddings, are the signal's output in `Outputs` and in the audit log.
         """
         with np.errstate(all="ignore"):
-            lengths = np.sqrt(np.einsum("...j,...j->...", embeddings, embeddings))
-            return (self.vectors @ embeddings.T / lengths).T
+            lengths = np.sqrt(row_sums(embeddings * embeddings))
+            return (self.vectors @ embeddings.T).T / lengths
 
 
 def make_gallery(embeddings: np.ndarray, classes: np.ndarray) -> Gallery:

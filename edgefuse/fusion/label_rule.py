@@ -6,6 +6,7 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fusion import rule as codes
+from edgefuse.fusion.arrays import rows_of
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.rule import SLACK, DecisionPolicy, Rule
 from edgefuse.fusion.softmax import capped_sigmoid
@@ -57,7 +58,7 @@ class LabelPolicy(DecisionPolicy):
     def bands(self, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return `Rule.bands` as log-odds for each row of `available`, and its refusal code."""
         row, refusal = self.certified(available)
-        return np.take(self._bands, row, axis=0), refusal
+        return rows_of(self._bands, row), refusal
 
 
 class LabelLimits:

@@ -11,6 +11,7 @@ from itertools import repeat
 import numpy as np
 
 from edgefuse.config.values import TRUTH_WORDS, as_truths
+from edgefuse.fusion.arrays import rows_of
 from edgefuse.fusion.screen import Screen
 from edgefuse.fusion.shapes import is_index, is_real, need
 from edgefuse.fusion.softmax import by_column, log_softmax, softmax
@@ -125,11 +126,11 @@ class SignalMap:
         table = np.vstack((self.table, unseen if self.period is None else self.table[:1]))
         table = table.astype(np.float32)
         if self.period is None:
-            return np.take(table, place, axis=0)
+            return rows_of(table, place)
         position = place * len(self.table)
         below = np.where(position < len(self.table), position, len(self.table) - 1).astype(np.intp)
         share = (position - below).astype(np.float32)[:, None]
-        return np.take(table, below, axis=0) * (1 - share) + np.take(table, below + 1, 0) * share
+        return rows_of(table, below) * (1 - share) + rows_of(table, below + 1) * share
 
     def check(self) -> None:
         """Raise a ValueError unless the steps fit together."""

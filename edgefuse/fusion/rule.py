@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
 
 from edgefuse.config.spec import Config, DecisionSpec
+from edgefuse.fusion.arrays import rows_of
 from edgefuse.fusion.softmax import softmax
 
 Action = Literal["act", "ask", "block", "abstain"]
@@ -101,10 +103,7 @@ class Rule:
 
 def set_ids(present: np.ndarray) -> np.ndarray:
     """Return uint64 (rows,) naming each row's set of signals, from bool (rows, signals)."""
-    ids = np.zeros(len(present), np.uint64)
-    for signal in range(present.shape[1]):
-        ids |= present[:, signal].astype(np.uint64) << np.uint64(signal)
-    return ids
+    return reduce(np.add, (present[:, s] * np.uint64(1 << s) for s in range(present.shape[1])))
 
 
 class DecisionPolicy:
@@ -161,13 +160,13 @@ class DecisionPolicy:
         thresholds, guards, refusal = self.limits(trust > 0 if available is None else available)
         if thresholds.shape[1] > 1:
             thresholds = np.take_along_axis(thresholds, labels[:, None], 1)
-        codes = (~(worthwhile & (confidence >= thresholds[:, 0]))).view(np.uint8)
+        codes = (~(worthwhile & (confidence >= thresholds[:, 0]))).astype(np.uint8)
         if guards.size:
             guarded = self.rule.guard_classes
             likely = (uncapped[:, guarded] >= guards) & (labels[:, None] != guarded)
             codes[likely.any(axis=1) & (codes == ACT)] = GUARDED
         if self.is_identity is not None:
-            is_guess = np.take(self.is_identity, labels) & ~self.can_identify(trust)
+            is_guess = rows_of(self.is_identity, labels) & ~self.can_identify(trust)
             codes = np.where(is_guess & (codes == ACT), np.uint8(UNIDENTIFIED), codes)
         if refusal.any():
             codes = np.where(refusal > 0, refusal, codes)
@@ -187,7 +186,7 @@ class DecisionPolicy:
         rule, (row, refusal) = self.rule, self.certified(available)
         if not len(rule.thresholds):
             return np.zeros((1, 1)), np.zeros((1, 0)), refusal
-        return np.take(rule.thresholds - SLACK, row, 0), np.take(rule.guards, row, 0), refusal
+        return rows_of(rule.thresholds - SLACK, row), rows_of(rule.guards, row), refusal
 
     def certified(self, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rule's row for each set of signals, and the code for `limits`."""
@@ -196,7 +195,7 @@ class DecisionPolicy:
         if sets is not None and len(sets):
             ids = set_ids(available)
             row = np.minimum(np.searchsorted(sets, ids), len(sets) - 1)
-            is_certified = np.take(sets, row) == ids
+            is_certified = rows_of(sets, row) == ids
         if not (self.calibrated and self.is_listed):
             return row, np.array([UNLISTED if self.calibrated else UNCALIBRATED], np.uint8)
         return row, ~is_certified * np.uint8(UNCERTIFIED)
@@ -262,7 +261,7 @@ class DecisionPolicy:
 def _argmax(probabilities: np.ndarray) -> np.ndarray:
     """Like `argmax(axis=1)`, which is slow across short rows."""
     n_classes = probabilities.shape[1]
-    if probabilities.flags.c_contiguous or n_classes > 255:
+    if type(probabilities) is not np.ndarray or probabilities.flags.c_contiguous or n_classes > 255:
         return probabilities.argmax(axis=1)
     is_top = probabilities == probabilities.max(axis=1, keepdims=True)
     countdown = np.arange(n_classes, 0, -1, dtype=np.uint8)

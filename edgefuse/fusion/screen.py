@@ -55,9 +55,9 @@ class Screen(NamedTuple):
 
     def is_clear(self, x: np.ndarray) -> bool:
         """Say quickly that no row has a fault. False only means that `faults` must be asked."""
+        if type(x) is not np.ndarray or not x.size:
+            return not x.size
         flat = x.ravel("K")
-        if not len(flat):
-            return True
         least, most = flat.item(flat.argmin()), flat.item(flat.argmax())  # NaN, if any is
         low, high = self.range or (-inf, inf)
         if self.is_output:

@@ -130,11 +130,16 @@ class Batch:
         return self.label_indexes[:, None] == np.arange(len(self.classes))
 
     @cached_property
-    def acted(self) -> np.ndarray:
-        """Bool (rows, classes): where that yes or no is acted on."""
+    def class_verdicts(self) -> np.ndarray:
+        """Int (rows, classes) into `verdict_names`."""
         if self.multi_label:
             return self._by_class[1]
-        return np.repeat(self.verdicts[:, None] == ACT, len(self.classes), axis=1)
+        return np.repeat(self.verdicts[:, None], len(self.classes), axis=1)
+
+    @property
+    def acted(self) -> np.ndarray:
+        """Bool (rows, classes): where that yes or no is acted on."""
+        return self.class_verdicts == ACT
 
     @cached_property
     def actions(self) -> np.ndarray:
@@ -249,9 +254,9 @@ class Batch:
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, ...]:
-        """With `multi_label`, `label_matrix` and `acted`."""
+        """With `multi_label`, `label_matrix` and `class_verdicts`."""
         assert self._scores is not None
-        is_true, acted = np.empty((2, *self._scores.shape), bool)
+        is_true, verdicts = (np.empty(self._scores.shape, t) for t in (bool, np.int16))
         trust = self._weighed.trust(self.used)
         for rows, scope in self._parts:
             policy = cast(LabelPolicy, scope.policy)
@@ -261,8 +266,8 @@ class Batch:
             if self._doubted is not None:
                 codes = overruled(codes, self._withheld[rows])
             named = np.array([self.verdict_names.index(v) for v in policy.verdicts], np.int16)
-            acted[rows] = with_last_word(named[codes], self.verdicts[rows]) == ACT
-        return is_true, acted
+            verdicts[rows] = with_last_word(named[codes], self.verdicts[rows])
+        return is_true, verdicts
 
     @cached_property
     def _withheld(self) -> np.ndarray:

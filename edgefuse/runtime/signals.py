@@ -30,6 +30,7 @@ class Signal:
     ----------
     nodes : `node`, after the detector of its crop if it has one
     shows : the node whose boxes a decision lists for it, and which of them; or None
+    widths : the numbers that an output may hold; empty if any number will do
     ready_shape : a float32 reading of this shape needs no view, only the program's own screen
     """
 
@@ -54,11 +55,11 @@ class Signal:
         if traits.is_category:
             return
         n_own, fitted = len(config.classes_of(name)), signal_map.width if signal_map else None
-        self._widths: tuple[int, ...] = (1,) if fitted == 1 else (2, 1) if n_own == 2 else (n_own,)
+        self.widths: tuple[int, ...] = (1,) if fitted == 1 else (2, 1) if n_own == 2 else (n_own,)
         if traits.is_value or (config.multi_label and traits.per_class):
-            self._widths = (1 if traits.is_value else n_own,)
+            self.widths = (1 if traits.is_value else n_own,)
         if traits.has_gallery:
-            self._widths = () if gallery is None else (gallery.vectors.shape[1],)
+            self.widths = () if gallery is None else (gallery.vectors.shape[1],)
         # One number for two classes is widened, except a raw score that is fitted as it is.
         self._widens = traits.holds_prior or (traits.per_class and fitted == 2)
         self._widens &= not config.multi_label
@@ -67,7 +68,7 @@ class Signal:
             from edgefuse.runtime.label_map import LabelMap
 
             self._labels = LabelMap(config, name)
-            self._widths, self._widens = (self._labels.width,), False
+            self.widths, self._widens = (self._labels.width,), False
         if node.detector and node.crop:
             self.shows = node.detector, node.crop
         if self.model and traits.has_boxes and self._labels:
@@ -77,7 +78,7 @@ class Signal:
         self._is_plain = not (self.model or is_changed or self._screen != Screen(is_output=True))
         if self._is_plain and fitted:
             self.ready_shape = (fitted,)
-        if self.model and self._widths and self.model.width not in self._widths:
+        if self.model and self.widths and self.model.width not in self.widths:
             raise ModelError(
                 f"signal {name!r}: {self.spec.model} returns {self.model.width} numbers; expected "
                 f"{self._expected}. Check `classes`, or pick another output with `output:`."
@@ -99,10 +100,10 @@ class Signal:
             output = self._by_name(output)
         if (x := as_numbers(output)) is None:
             raise self._wrong(f"{output!r:.60}")
-        if x.ndim != 1 or len(x) not in self._widths:
+        if x.ndim != 1 or len(x) not in self.widths:
             if not x.ndim and x != x:
                 return None, reasons.ABSENT
-            if x.squeeze().ndim > 1 or (self._widths and x.size not in self._widths):
+            if x.squeeze().ndim > 1 or (self.widths and x.size not in self.widths):
                 raise self._wrong(f"shape {x.shape}")
             x = x.reshape(-1)
         if x.dtype != FLOAT32 or x.shape != self.ready_shape:
@@ -115,8 +116,10 @@ class Signal:
 
     def view_rows(self, column: np.ndarray) -> tuple[np.ndarray | None, Faults]:
         """Return outputs (rows, width), NaN where they are refused here, and why."""
-        if (x := self._table(column)) is None:
-            return None, {}
+        return (None, {}) if (x := self._table(column)) is None else self.view_table(x)
+
+    def view_table(self, x: np.ndarray) -> tuple[np.ndarray, Faults]:
+        """`view_rows` for numbers (rows, one of `widths`)."""
         faults: Faults = {}
         if not (self._is_plain and x.shape[1] > 1) and not self._screen.is_clear(x):
             faults = self._screen.faults(x)
@@ -153,7 +156,7 @@ class Signal:
         if x is None:
             raise self._wrong("rows that are not plain numbers of one length", "rows of ")
         shape = [size for size in x.shape[1:] if size != 1] or [1]
-        if len(shape) > 1 or (self._widths and shape[0] not in self._widths):
+        if len(shape) > 1 or (self.widths and shape[0] not in self.widths):
             if x.ndim == 1 and np.isnan(x).all():
                 return None
             raise self._wrong(f"a table of shape {x.shape}", "rows of ")
@@ -168,13 +171,13 @@ class Signal:
         if self.spec.traits.is_category:
             return "one name, whole number or boolean"
         if self.spec.traits.has_gallery:
-            return f"{self._widths[0]} numbers, like its gallery" if self._widths else "a vector"
+            return f"{self.widths[0]} numbers, like its gallery" if self.widths else "a vector"
         if self._labels is not None:
-            return f"{self._widths[0]} numbers, one for each of its labels"
-        if self._widths == (1,):
+            return f"{self.widths[0]} numbers, one for each of its labels"
+        if self.widths == (1,):
             return "1 number" if self.spec.traits.is_value else "1 number, as in fitting"
-        either = ", or 1 for the second class" if len(self._widths) == 2 else ""
-        return f"{self._widths[0]} numbers, one per class{either}"
+        either = ", or 1 for the second class" if len(self.widths) == 2 else ""
+        return f"{self.widths[0]} numbers, one per class{either}"
 
     def _wrong(self, found: str, lead: str = "") -> ReadingError:
         return ReadingError(f"signal {self.name!r}: got {found}; expected {lead}{self._expected}.")
@@ -187,7 +190,7 @@ class GivenSignal(Signal):
         spec = replace(config.signals[name], range=None, missing_value=None, timeout_ms=None)
         super().__init__(config, name, Node(name, spec, (name + OUTPUT_SUFFIX,)), *fitted)
         self._width = width
-        self._widths = self._widths if self._widens else (width,)
+        self.widths = (width, 3 - width) if self._widens and len(self.widths) > 1 else (width,)
 
     def view(self, output: Any) -> Result:
         return super().view(self._flat(output))

@@ -1,0 +1,1 @@
+"""The fusion as an ONNX graph, recorded from the program that the runtime executes."""

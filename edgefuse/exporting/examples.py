@@ -1,0 +1,85 @@
+"""Made-up rows with the runtime's answers: to check the graph before it is written, and a port."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from edgefuse.backends.onnx_runtime import library
+from edgefuse.errors import ArtifactError
+from edgefuse.exporting.ports import Port
+from edgefuse.exporting.recording import ACTIONS, OUTPUTS
+from edgefuse.fusion.outputs import Outputs
+from edgefuse.runtime.batch import Batch
+from edgefuse.runtime.block import Circumstances
+from edgefuse.runtime.scope import Scope, Scopes
+
+_N_ROWS, _N_KEPT = 300, 8
+_TOLERANCE = 1e-4
+_MOST_TIES = 3  # rows on which rounding may tip a confidence over its threshold
+
+
+def checked_examples(
+    graph: bytes, scopes: Scopes, scope: Scope, ports: Sequence[Port]
+) -> list[dict[str, Any]]:
+    """Return a few rows as JSON-ready data. Raise an error unless the graph agrees on all."""
+    rng, feed = np.random.default_rng(0), {}
+    for port in ports:
+        feed[port.name] = port.drawn(rng, _N_ROWS).astype(np.float32)
+        feed[port.name][rng.random(_N_ROWS) < 0.2] = np.nan
+        feed[port.name][0] = np.nan
+    checks = {
+        name: (rng.random(_N_ROWS) < 0.9).astype(np.float32)
+        for name in scope.policy.rule.spec.checks
+    }
+    viewed = {p.signal.index: p.signal.view_rows(p.column(feed[p.name]))[0] for p in ports}
+    outputs = Outputs([viewed.get(s) for s in range(len(scope.names))], _N_ROWS)
+    known = Circumstances(scope.site, scope.task, checks=checks)
+    expected = _answers(Batch(scopes, outputs, known, early_exit=False, watch=False))
+    feed |= {name: passed[:, None] for name, passed in checks.items()}
+    found = _run(graph, feed)
+    gap = np.abs(found[0] - expected[0]).max()
+    differs = np.c_[found[1] != expected[1], found[2] != expected[2]].any(axis=1)
+    if not gap <= _TOLERANCE or differs.sum() > _MOST_TIES:
+        raise ArtifactError(
+            f"the graph does not decide as the artifact does (probabilities differ by {gap:.1e}, "
+            f"and answers on {differs.sum()} of {_N_ROWS} rows), so it was not written. Use "
+            "`load(models=False)` in its place, and report this with `edgefuse inspect`'s output."
+        )
+    return [
+        {
+            "inputs": {name: _listed(x[row]) for name, x in feed.items()},
+            **{name: _listed(x[row]) for name, x in zip(OUTPUTS, expected, strict=True)},
+        }
+        for row in _varied(expected[2].reshape(_N_ROWS, -1)[:, 0], differs)
+    ]
+
+
+def _answers(batch: Batch) -> list[np.ndarray]:
+    codes = np.array([ACTIONS.index(action) for action, _ in batch.verdict_names])
+    if batch.multi_label:
+        return [batch.probabilities, batch.label_matrix.astype(int), codes[batch.class_verdicts]]
+    return [batch.probabilities, batch.label_indexes, codes[batch.verdicts]]
+
+
+def _run(graph: bytes, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    onnxruntime = library()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # it would remark on each input that has a default
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    return session.run(OUTPUTS, feed)
+
+
+def _varied(actions: np.ndarray, is_tie: np.ndarray) -> list[int]:
+    """Return a few rows, taking each action in turn."""
+    turn = np.cumsum(actions[:, None] == np.arange(len(ACTIONS)), axis=0)[range(_N_ROWS), actions]
+    return np.argsort(turn + _N_ROWS * is_tie, kind="stable")[:_N_KEPT].tolist()
+
+
+def _listed(x: np.ndarray) -> Any:
+    """JSON has no NaN, so null stands for it. Nine digits keep every float32."""
+    if x.dtype.kind != "f":
+        return x.tolist()
+    return [float(f"{value:.9g}") if value == value else None for value in x.tolist()]
