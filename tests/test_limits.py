@@ -89,3 +89,12 @@ def test_an_endless_line_or_deep_nesting_costs_only_itself(artifact, tmp_path):
         first, deep, long, last = capped("run", artifact, stdin=file).stdout.splitlines()
     assert "32 levels" in deep and "32 MiB" in long
     assert [json.loads(line)["label"] for line in (first, last)] == ["a", "b"]
+
+
+def test_a_line_of_ten_million_empty_lists(artifact, tmp_path):
+    (path := tmp_path / "rows.jsonl").write_bytes(
+        b'{"id": 1, "x": [' + b"[]," * (10 << 20) + b"[]]}"
+    )
+    edgefuse.load(artifact, log=tmp_path / "a.db").close()
+    for command in (("run", artifact), ("feedback", tmp_path / "a.db")):
+        assert "limit" in refusal(*command, path)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import math
 import os
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -55,22 +59,60 @@ class ArrayReader:
         return array
 
 
-def pack(manifest: Mapping[str, Any], members: Mapping[str, bytes]) -> bytes:
-    """Return the file's bytes, which depend on nothing but the arguments."""
+@dataclass(frozen=True)
+class Stored:
+    """A model's file, on its own or as a member of an artifact. It is read only when needed."""
+
+    path: Path
+    member: str | None = None
+
+    @property
+    def n_bytes(self) -> int:
+        if self.member is None:
+            return self.path.stat().st_size
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.getinfo(self.member).file_size
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield its bytes a few at a time. Any failure is an OSError."""
+        with ExitStack() as stack:
+            try:
+                file: IO[bytes] = stack.enter_context(self.path.open("rb"))
+                if self.member is not None:
+                    file = stack.enter_context(zipfile.ZipFile(file).open(self.member))
+                yield from iter(lambda: file.read(1 << 20), b"")
+            except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
+                raise OSError(errno.EIO, f"{self.path} is damaged or replaced ({error})") from None
+
+    def read(self) -> bytes:
+        buffer = io.BytesIO()  # which gives up its bytes without a copy, as `join` would not
+        buffer.writelines(self.chunks())
+        return buffer.getvalue()
+
+
+def pack(
+    path: Path, manifest: Mapping[str, Any], arrays: bytes, models: Mapping[str, Stored]
+) -> None:
+    """Write the file, whose bytes depend on nothing but the contents."""
+
+    def entry(name: str) -> zipfile.ZipInfo:
+        made = zipfile.ZipInfo(name)  # dated 1980, not now
+        made.create_system, made.external_attr = 3, 0o644 << 16
+        return made
+
     header = {"format": "edgefuse", "version": FORMAT_VERSION}
     text = json.dumps({**header, **manifest}, separators=(",", ":"), allow_nan=False).encode()
-    _check_sizes(len(text), len(text) + sum(map(len, members.values())))
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in {MANIFEST: text, **members}.items():
-            entry = zipfile.ZipInfo(name)  # dated 1980, not now
-            entry.create_system, entry.external_attr = 3, 0o644 << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+    _check_sizes(len(text), len(text) + len(arrays) + sum(m.n_bytes for m in models.values()))
+    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in ((MANIFEST, text), (ARRAYS, arrays)):
+            archive.writestr(entry(name), content, zipfile.ZIP_DEFLATED)
+        for name, model in models.items():  # as they are: weights hardly shrink, and load faster
+            with archive.open(entry(name), "w") as member:
+                member.writelines(model.chunks())
 
 
-def unpack(path: Path) -> tuple[int, dict[str, Any], dict[str, bytes]]:
-    """Return the version, the manifest and the other members, having checked each CRC-32."""
+def unpack(path: Path) -> tuple[int, dict[str, Any], bytes, dict[str, Stored]]:
+    """Return the version, the manifest, the block of arrays, and the other members unread."""
     if not path.is_file():
         raise ArtifactError("no such file. Check the path, or make one with `edgefuse fit`.")
     with zipfile.ZipFile(path) as archive:
@@ -79,8 +121,13 @@ def unpack(path: Path) -> tuple[int, dict[str, Any], dict[str, bytes]]:
         if any(e.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for e in entries):
             raise ValueError("unknown compression")
         # Reading by size keeps an entry that understates it from filling the memory.
-        members = {e.filename: archive.open(e).read(e.file_size + 1) for e in entries}
-    manifest = json.loads(members.pop(MANIFEST))
+        read = {
+            e.filename: archive.open(e).read(e.file_size + 1)
+            for e in entries
+            if e.filename in (MANIFEST, ARRAYS)
+        }
+    members = {e.filename: Stored(path, e.filename) for e in entries if e.filename not in read}
+    manifest = json.loads(read[MANIFEST])
     if manifest.pop("format") != "edgefuse":
         raise ValueError("it is another program's file")
     version = manifest.pop("version")
@@ -89,16 +136,22 @@ def unpack(path: Path) -> tuple[int, dict[str, Any], dict[str, bytes]]:
             f"its format version is {version}, and this edgefuse reads up to {FORMAT_VERSION}. "
             "Upgrade edgefuse, or fit again with this version."
         )
-    return version, manifest, members
+    return version, manifest, read[ARRAYS], members
 
 
 def write_by_rename(path: Path, content: bytes) -> None:
     """Replace `path` in one step, so that a failure or power cut leaves the old file whole."""
+    with _replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("xb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

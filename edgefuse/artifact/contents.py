@@ -202,17 +202,16 @@ class Artifact:
             raise ArtifactError(f"expected a path to save to, not a {type(path).__name__}.")
         target = Path(path).resolve()
         manifest, arrays = self._plain()
-        members: dict[str, bytes] = {}
+        members: dict[str, container.Stored] = {}
         for i, (key, record) in enumerate(self.models.items()):
             if embed_models or record.embedded is not None:
                 manifest["models"][key]["path"] = Path(record.path).name
-                members |= {f"models/{i}/{name}": data for name, data in record.contents().items()}
+                members |= {f"models/{i}/{name}": file for name, file in record.checked().items()}
             else:
                 model = Path(record.path).parent.resolve() / Path(record.path).name
                 relative = Path(os.path.relpath(model, target.parent))
                 manifest["models"][key]["path"] = relative.as_posix()
-        content = container.pack({"id": self.id, **manifest}, {container.ARRAYS: arrays, **members})
-        container.write_by_rename(target, content)
+        container.pack(target, {"id": self.id, **manifest}, arrays, members)
         return Path(path)
 
     @classmethod
@@ -225,8 +224,7 @@ class Artifact:
             raise ArtifactError(f"expected an artifact or its path, not a {type(source).__name__}.")
         try:
             path = Path(source).resolve()
-            version, manifest, members = container.unpack(path)
-            block = members.pop(container.ARRAYS)
+            version, manifest, block, members = container.unpack(path)
             arrays, is_old = container.ArrayReader(block), version == 1
             id = _id_of(manifest, block) if is_old else manifest.pop("id")
             artifact = from_plain(cls, manifest, arrays, fields.from_version_1 if is_old else None)
@@ -258,7 +256,7 @@ class Artifact:
         exempt = {id(reference.outputs) for reference in self.references.values()}
         return all(id(array) in exempt or np.isfinite(array).all() for array in arrays)
 
-    def _attach_models(self, folder: Path, members: dict[str, bytes]) -> None:
+    def _attach_models(self, folder: Path, members: dict[str, container.Stored]) -> None:
         for i, record in enumerate(self.models.values()):
             if f"models/{i}/{record.path}" in members:
                 record.embedded = {n: members.pop(f"models/{i}/{n}") for n in record.sha256}
@@ -299,6 +297,9 @@ class Artifact:
             self.health.check(config, fuser)
         if self.early_exit is not None:
             self.early_exit.check(n_signals, n_classes)
+            specs = list(config.signals.values())
+            if any(specs[s].traits.is_memory for stage in self.early_exit.stages for s in stage):
+                raise ValueError("early exit cannot run `history` as a stage")
 
 
 def _id_of(manifest: dict[str, Any], arrays: bytes) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgefuse.artifact.container import Stored
 from edgefuse.errors import ArtifactError, ModelError
 
 if TYPE_CHECKING:
@@ -21,12 +22,12 @@ class ModelRecord:
     ----------
     path : absolute in memory; in the file, relative to the artifact
     sha256 : of the model and each file of external weights, by name within the model's folder
-    embedded : the files' bytes by the same names, if the artifact carries them
+    embedded : the files by the same names, if the artifact carries them
     """
 
     path: str
     sha256: dict[str, str]
-    embedded: dict[str, bytes] | None = field(default=None, init=False, repr=False)
+    embedded: dict[str, Stored] | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, path: Path) -> ModelRecord:
@@ -36,7 +37,9 @@ class ModelRecord:
         if not path.is_file():
             raise ModelError(f"there is no model at {path}. Paths are relative to the config.")
         try:
-            hashes = {_name_in(path.parent, file): _sha256(file) for file in model_files(path)}
+            hashes = {
+                _name_in(path.parent, file): _sha256(Stored(file)) for file in model_files(path)
+            }
         except OSError as error:
             raise ModelError(f"cannot read the model {path}: {error}.") from None
         return cls(os.path.abspath(path), hashes)
@@ -45,7 +48,13 @@ class ModelRecord:
         """Return the model for a back end, having checked that it has not changed."""
         from edgefuse.artifact.source import ModelSource
 
+        self.checked()
+        return ModelSource(Path(self.path), self.embedded)
+
+    def checked(self) -> dict[str, Stored]:
+        """Return each file by name, having checked that it has not changed."""
         path = Path(self.path)
+        files = self.embedded or {name: Stored(path.parent / name) for name in self.sha256}
         if path.name not in self.sha256:
             raise ArtifactError(f"the artifact has no checksum for {path}; fit it again.")
         for name, expected in self.sha256.items():
@@ -56,7 +65,7 @@ class ModelRecord:
                     "keeping their relative paths, or fit with --embed-models."
                 )
             try:
-                found = _sha256(file if self.embedded is None else self.embedded[name])
+                found = _sha256(files[name])
             except OSError as error:
                 raise ArtifactError(f"cannot read the model file {file}: {error}.") from None
             if found != expected:
@@ -64,25 +73,17 @@ class ModelRecord:
                     f"the model file {file} has changed since the artifact was fitted, and a "
                     "calibration belongs to one model. Fit again with it, or restore the original."
                 )
-        return ModelSource(path, self.embedded)
-
-    def contents(self) -> dict[str, bytes]:
-        """Return the bytes of each file, to embed."""
-        folder = self.source().path.parent
-        return self.embedded or {name: (folder / name).read_bytes() for name in self.sha256}
+        return files
 
 
 def _name_in(folder: Path, file: Path) -> str:
     return Path(os.path.relpath(file, folder)).as_posix()
 
 
-def _sha256(content: Path | bytes) -> str:
+def _sha256(file: Stored) -> str:
     import hashlib  # 3.5 MB, which an artifact without models should not pay
 
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
     digest = hashlib.sha256()
-    with content.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    for chunk in file.chunks():
+        digest.update(chunk)
     return digest.hexdigest()

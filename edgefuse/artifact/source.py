@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
+from edgefuse.artifact.container import Stored
 from edgefuse.artifact.model_formats import OnnxContents, scan_onnx
 from edgefuse.errors import ModelError
 
@@ -24,7 +25,7 @@ class ModelSource:
     """Where a model is. With `embedded`, `path` only names it and need not exist."""
 
     path: Path
-    embedded: Mapping[str, bytes] | None = None  # by name, relative to the model's folder
+    embedded: Mapping[str, Stored] | None = None  # by name, relative to the model's folder
 
     def read(self, weight_file: str | None = None) -> bytes:
         """Return the model, or one of its weight files.
@@ -32,16 +33,14 @@ class ModelSource:
         The libraries get copies: a file that they map kills the process if it is cut short.
         """
         name = posixpath.normpath(weight_file or self.path.name)
-        if self.embedded is not None:
-            if name not in self.embedded:
-                raise ModelError(f"{name!r} is not embedded in the artifact. Fit it again.")
-            return self.embedded[name]
+        if self.embedded is not None and name not in self.embedded:
+            raise ModelError(f"{name!r} is not embedded in the artifact. Fit it again.")
         path = self.path.parent / name
-        if not path.is_file():
+        if self.embedded is None and not path.is_file():
             role = f"the weight file of {self.path.name}," if weight_file else "the model"
             raise ModelError(f"{role} {path} is missing. Put it there, or correct the path.")
         try:
-            return path.read_bytes()
+            return path.read_bytes() if self.embedded is None else self.embedded[name].read()
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
 

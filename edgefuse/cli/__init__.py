@@ -51,6 +51,9 @@ class _Commands(click.Group):
 
             click.echo(f"edgefuse: {printable(str(error))}", err=True)
             ctx.exit(2)
+        except MemoryError:
+            click.echo("edgefuse: out of memory. Give it fewer rows at a time.", err=True)
+            ctx.exit(2)
         except OSError as error:  # such as stdout on a full disk, or a reader that has left
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if isinstance(error, BrokenPipeError):

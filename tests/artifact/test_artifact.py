@@ -1,5 +1,6 @@
 import json
 import shutil
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -138,3 +139,29 @@ def test_a_manifest_with_any_value_changed_is_refused_or_decides(varied):
         except edgefuse.EdgefuseError:
             n_refused += 1
     assert n_refused > FUZZ_ROUNDS
+
+
+def test_an_embedded_model_is_held_in_memory_no_more_than_one_beside_it(tmp_path):
+    n_bytes = 16 << 20
+    model = onnx_dense(tmp_path / "m.onnx", np.ones((n_bytes // 16, 4)))
+    artifact = edgefuse.fit({**CONFIG, "signals": {"s0": {"kind": "logits", "model": model}}})
+    tracemalloc.start()
+    try:
+        path = artifact.save(tmp_path / "a.efz", embed_models=True)
+        read = edgefuse.Artifact.read(path)
+        read.save(path)  # over the very file that its model is read from
+        assert tracemalloc.get_traced_memory()[1] < n_bytes / 2
+        (record,) = read.models.values()
+        assert len(record.source().read()) > n_bytes
+        kept, most = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < n_bytes / 4 and most < 1.5 * n_bytes
+
+
+def test_a_damaged_embedded_model_is_refused(tmp_path):
+    path = edgefuse.fit(with_model(tmp_path)).save(tmp_path / "a.efz", embed_models=True)
+    weights = (tmp_path / "m.onnx.data").read_bytes()
+    path.write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
+    with pytest.raises(edgefuse.ArtifactError, match=r"a\.efz is damaged"):
+        edgefuse.load(path)

@@ -22,7 +22,9 @@ OLD = Path(__file__).parent / "v1"
 def records_in(kind):
     if dataclasses.is_dataclass(kind):
         yield kind
-        inner = [x for x in typing.get_type_hints(kind).values() if kind not in typing.get_args(x)]
+        hints = typing.get_type_hints(kind)
+        stored = [hints[field.name] for field in dataclasses.fields(kind) if field.init]
+        inner = [x for x in stored if kind not in typing.get_args(x)]
     else:
         inner = typing.get_args(kind)
     for one in inner:

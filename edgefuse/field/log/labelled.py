@@ -114,8 +114,11 @@ class RowReader:
         was_skipped = dict(zip(logged.config.signals, skipped, strict=True))
         group = stream.site if config.has_history else ""
         times = zip(entries.extras, stream.time[keep], strict=True)
+        is_outdated = {name: not self._is_same(logged, name) for name in config.signals}
+        for name in logged.signatures.keys() & is_outdated.keys():
+            self.changed[name] += is_outdated[name] * int((weights > 0).sum())
         return Rows(
-            self._outputs(entries, labels, int((weights > 0).sum())),
+            self._outputs(entries, labels, is_outdated),
             labels,
             weights,
             group=np.array([extra.get("group", group) for extra in entries.extras], str),
@@ -125,6 +128,7 @@ class RowReader:
             skipped=np.column_stack(
                 [was_skipped.get(name, np.zeros(len(entries), bool)) for name in config.signals]
             ),
+            outdated=np.tile(list(is_outdated.values()), (len(entries), 1)),
             as_it_comes=np.ones(len(entries), bool),
         )
 
@@ -136,20 +140,20 @@ class RowReader:
         self.left_out["their label is not one of the classes"] += (is_fair & (labels < 0)).sum()
         return np.where(is_fair, labels, -1)
 
-    def _outputs(self, entries: Entries, labels: np.ndarray, n_labelled: int) -> Outputs:
+    def _outputs(
+        self, entries: Entries, labels: np.ndarray, is_outdated: dict[str, bool]
+    ) -> Outputs:
         logged, outputs, signals = entries.description, entries.outputs, self._wanted.config.signals
         values: list[np.ndarray | None] = []
         quality = np.ones((len(entries), len(signals)), np.float32)
         is_suspect = entries.is_missing(reasons.SUSPECT)
         for s, (name, spec) in enumerate(signals.items()):
             values.append(blank := self._blank(s, len(entries)))
-            if name not in logged.signatures or spec.traits.is_memory:  # history is replayed
+            if is_outdated[name] or spec.traits.is_memory:
                 continue
             was = list(logged.signatures).index(name)
             x = outputs.values[was]
-            if x is None or not self._is_same(logged, name):
-                self.changed[name] += n_labelled
-                continue
+            assert x is not None
             if spec.traits.has_gallery and logged.examples is not None:
                 x = self._similarities(x, logged.examples[name], name, labels)
             elif x.shape != blank.shape:  # a raw score has two columns until it is fitted
@@ -161,6 +165,10 @@ class RowReader:
         return Outputs(values, len(entries), None if (quality == 1).all() else quality)
 
     def _is_same(self, logged: Description, name: str) -> bool:
+        if self._wanted.config.signals[name].traits.is_memory:  # it is replayed from the others
+            return True
+        if name not in logged.signatures:
+            return False
         if logged.examples is None:
             return logged.signatures[name] == self._older[name]
         rates = {one.config.signals[name].input.sample_rate_hz for one in (logged, self._wanted)}
