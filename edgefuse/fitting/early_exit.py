@@ -12,8 +12,8 @@ from edgefuse.config.spec import Config
 from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.rows import HeldOut
 from edgefuse.fusion.early_exit import ExitPlan
+from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy
 from edgefuse.fusion.rule import ACT, DecisionPolicy
-from edgefuse.fusion.softmax import capped_softmax
 
 _MOST_VALUES, _MOST_ORDERS = 500_000, 150
 _RARE = 3  # a class with under a third of an even share
@@ -71,8 +71,10 @@ class _Search:
     ) -> None:
         self._held, self._policy, self._first = held, policy, first
         self._budget = policy.config.fusion.early_exit or 0.0
-        rarity = np.exp(-held.fusers[0].log_prior) / held.fusers[0].n_classes
-        self._class_weights = np.where(rarity > 1.5, rarity, 1).astype(np.float32)
+        fuser = held.fusers[0]
+        rarity = fuser.prior.mean() / fuser.prior
+        weights = np.where(rarity > 1.5, rarity, 1).astype(np.float32)
+        self._blank = ExitPlan((), np.zeros(0), weights, fuser.multi_label)
         self._costs, self._runnable = costs, runnable
         self._spent = functools.lru_cache(256)(
             functools.partial(costs.spent, held.rows.outputs.present)
@@ -80,13 +82,14 @@ class _Search:
         self._decided = functools.lru_cache(4 * len(runnable) + 64)(self._decide)
         self._labels, self._acts, _ = self._decided(frozenset(runnable))
         # The budget holds for all rows, and again for those of rare classes on their own.
-        is_rare = self._class_weights[self._labels] > _RARE
+        is_rare = weights > _RARE
+        is_rare = self._labels @ is_rare if fuser.multi_label else is_rare[self._labels]
         self._stakes = (held.rows.weights, held.rows.weights * is_rare)
 
     def cost_per_answer(self, signal: int) -> float:
         """Its cost for each row that it would decide, with the free signals, as all of them do."""
         labels = self._decided(frozenset((*self._first, signal)))[0]
-        return self._spent(frozenset([signal])).sum() / ((labels == self._labels).sum() + 1) ** 2
+        return self._spent(frozenset([signal])).sum() / ((~self._differ(labels)).sum() + 1) ** 2
 
     def candidate(self, order: Sequence[int]) -> _Candidate:
         """Find the most lenient stopping rule for this order that keeps within the budget."""
@@ -100,7 +103,7 @@ class _Search:
             frozenset(s for stage in stages[: i + 1] for s in stage) for i in range(len(stages))
         ]
         labels, acts, doubts = (np.array(x) for x in zip(*map(self._decided, so_far), strict=True))
-        differs = labels != self._labels
+        differs = self._differ(labels)
         spent = np.array([self._spent(signals) for signals in so_far])
         total = max(spent[-1].sum(), 1e-30)
         # The more there is left to save, the more doubt a stop is worth.
@@ -118,22 +121,34 @@ class _Search:
                 limit,
                 spent[stop, rows].sum() / total,
                 float(changed.mean()),
-                float((acts[stop, rows] != self._acts).mean()),
+                float(np.abs(acts[stop, rows] - self._acts).mean()),
             )
         limits = (best[0] * np.maximum(leeway[:-1], 1e-9)).astype(np.float32)
-        return _Candidate(ExitPlan(tuple(stages), limits, self._class_weights), *best[1:])
+        return _Candidate(
+            replace(self._blank, stages=tuple(stages), doubt_limits=limits), *best[1:]
+        )
+
+    def _differ(self, labels: np.ndarray) -> np.ndarray:
+        """Return bool (..., rows): where some label is not the one that every signal gives."""
+        differs = labels != self._labels
+        return differs.any(axis=-1) if self._blank.multi_label else differs
 
     def _decide(self, signals: frozenset[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each row's label, whether it acts, and its doubt, with only these signals."""
+        """Return each row's label, 1 if it acts, and its doubt, with only these signals.
+
+        With several labels, those are bool (rows, classes), and the share of classes acted on.
+        """
         outputs = self._held.rows.outputs
         outputs = outputs.only(np.isin(range(len(outputs.values)), list(signals)))
         scores, used = self._held.scores(outputs)
-        quality, cap = outputs.trust(used), self._held.fusers[0].cap
-        labels, _, codes = self._policy.judge(
-            capped_softmax(scores, cap), scores, quality, self._available
-        )
-        doubt = ExitPlan((), np.zeros(0), self._class_weights).doubt(scores)
-        return labels, codes == ACT, np.where(labels < 0, np.inf, doubt)
+        trust, policy = outputs.trust(used), self._policy
+        if isinstance(policy, LabelPolicy):
+            labels, _, codes = LabelLimits(policy, trust, self._available).by_class(scores)
+        else:
+            probabilities = self._held.fusers[0].probabilities(scores)
+            labels, _, codes = policy.judge(probabilities, scores, trust, self._available)
+        doubt = np.where(policy.is_enough(trust), self._blank.doubt(scores), np.inf)
+        return labels, (codes == ACT).reshape(len(codes), -1).mean(axis=1), doubt
 
     @functools.cached_property
     def _available(self) -> np.ndarray:

@@ -19,8 +19,8 @@ from edgefuse.data.fields import Fields
 from edgefuse.data.files import read_table
 from edgefuse.data.tidy import to_dataset
 from edgefuse.errors import ConfigError, DataError, choices
+from edgefuse.fitting.defaults import DEFAULT_THRESHOLD
 from edgefuse.fitting.embedding import embed
-from edgefuse.fitting.rules import DEFAULT_THRESHOLD
 from edgefuse.fusion.classes import with_class, with_examples, without_class
 from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery

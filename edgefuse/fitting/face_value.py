@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -76,14 +76,27 @@ def uncalibrated_fuser(
     """
     signals = describe(config, widths, galleries)
     log_prior = declared_log_prior(config.prior or "flat", config.classes, config.multi_label)
+    maps = [signal.map for signal in signals]
     if config.multi_label and config.prior is None:
         log_prior += _SILENCE
+        maps = _without_vetoes(signals)
     no_overlap = np.zeros(len(signals), np.float32)
     terms = [
         Term(np.full_like(log_prior, scale), offset, no_overlap)
         for scale, offset in (signal.face_value(log_prior) for signal in signals)
     ]
-    return compact(build_fuser(config, signals, log_prior, [s.map for s in signals], terms))
+    return compact(build_fuser(config, signals, log_prior, maps, terms))
+
+
+def _without_vetoes(signals: Sequence[UnfittedSignal]) -> list[SignalMap]:
+    """Let one detector's yes outweigh the others' noes: a silent cat is still a cat."""
+    detectors = [signal for signal in signals if signal.spec.traits.is_chance]
+    n_others = int(np.max(sum(signal.knows for signal in detectors))) - 1
+    curve = np.array([[-1, -1e-3, 0, 20], [-1, -1e-3, n_others + 0.01, n_others + 20]], np.float32)
+    return [
+        replace(s.map, curve=curve) if n_others > 0 and s.spec.traits.is_chance else s.map
+        for s in signals
+    ]
 
 
 def build_fuser(

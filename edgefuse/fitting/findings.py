@@ -61,7 +61,7 @@ def raw_fuser(config: Config, widths: Sequence[int], galleries: Mapping[str, Gal
     """Return the fuser under which each signal alone says exactly what its output says."""
     signals = {n: replace(s, trained_prior=None, quality=1.0) for n, s in config.signals.items()}
     return uncalibrated_fuser(
-        replace(config, signals=signals, prior=None, fusion=FusionSpec()), widths, galleries
+        replace(config, signals=signals, prior="flat", fusion=FusionSpec()), widths, galleries
     )
 
 

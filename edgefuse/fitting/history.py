@@ -9,12 +9,12 @@ import numpy as np
 from edgefuse.config.spec import Config
 from edgefuse.errors import DataError
 from edgefuse.fitting.loss import LogLoss, by_class
+from edgefuse.fitting.multi_label.cells import fit_amounts
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import HeldOut, Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.softmax import capped_softmax
 
 DEFAULT_HALF_LIFE_S = 5.0  # until there are rows
 _HALF_LIVES = (1, 2, 4, 8, 16, 64)  # in usual gaps between rows
@@ -33,11 +33,11 @@ def with_history(config: Config, rows: Rows, fuser: Fuser, held: HeldOut) -> tup
     time_s, labelled = rows.time, rows.has_label
     scores, used = fuser.scores(rows.outputs)
     scores[labelled] = held.scores(held.rows.outputs)[0]
-    now, informed = capped_softmax(scores, fuser.cap), any_in_row(used)
+    now, informed = fuser.probabilities(scores), any_in_row(used)
     order = np.lexsort((time_s,) if rows.group is None else (time_s, rows.group))
 
     def replay(half_life_s: float, max_age_s: float | None, some: np.ndarray | slice) -> np.ndarray:
-        history = History(fuser.log_prior, half_life_s, max_age_s)
+        history = History(fuser.log_prior, half_life_s, max_age_s, fuser.multi_label)
         groups = None if rows.group is None else rows.group[some]
         return history.replay(now[some], informed[some], time_s[some], groups)
 
@@ -47,6 +47,9 @@ def with_history(config: Config, rows: Rows, fuser: Fuser, held: HeldOut) -> tup
         some = some[labelled[some]]
         if not len(some):
             return 0.0
+        if fuser.multi_label:
+            both = [past, scores[some] - fuser.log_prior]
+            return fit_amounts(rows.take(some), scores[some], both, leeway=1.0)[1]
         log_loss = LogLoss.of(rows.labels[some], np.ones(len(some), np.float32), fuser.log_prior)
         patterns = np.array([past.T, (scores[some] - fuser.log_prior).T])
         return Regression(log_loss, by_class(scores[some]), patterns).fit(10, 1)

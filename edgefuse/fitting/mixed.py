@@ -16,6 +16,7 @@ from edgefuse.fitting.loss import binary_losses
 from edgefuse.fusion.softmax import sigmoid
 
 _MOST_STEPS, _SETTLED = 30, 0.02  # the second in nats, over all cells
+_FIRST_SPREAD = 0.3  # from a small one the estimate can stay small, however the classes differ
 _USUAL_SPREAD_WEIGHT = 1.0  # in classes: how firmly a spread is held at its usual size
 
 
@@ -47,7 +48,8 @@ class MixedModel:
 
     def fit(self, spread: np.ndarray, families: np.ndarray | None = None) -> Effects:
         """Return the posterior mode. Own inputs of one family (own inputs,) learn one spread."""
-        effects = Effects(self.usual, np.zeros((len(self.labels), len(spread))), spread)
+        first = spread if families is None else np.maximum(spread, _FIRST_SPREAD)
+        effects = Effects(self.usual, np.zeros((len(self.labels), len(spread))), first)
         for _ in range(_MOST_STEPS):
             scores = self.scores(effects)
             before = self._objective(effects, scores)

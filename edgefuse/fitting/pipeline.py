@@ -29,7 +29,7 @@ from edgefuse.fitting.multi_label.fuse import fit_multi_label
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.rules import check_rules, fit_rules, has_one_class, plain_rule, task_specs
 from edgefuse.fitting.setup import Setup, open_setup
-from edgefuse.fusion.rule import DecisionPolicy
+from edgefuse.fusion.label_rule import policy_for
 from edgefuse.runtime.block import Progress
 
 Source = Callable[[Artifact], Rows]  # outputs that were recorded earlier, such as an audit log's
@@ -113,7 +113,7 @@ def _calibrated(
     if config.fusion.early_exit:
         costs = RunCosts.of(config, setup.models, costs_ms)
         plan, fitted.chosen["early exit"] = fit_early_exit(
-            config, fitted.held_out, DecisionPolicy(config, rules[""]), costs
+            config, fitted.held_out, policy_for(config, fitted.fuser, rules[""]), costs
         )
         rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out, plan)
     for name, spec in config.signals.items():

@@ -10,8 +10,10 @@ import numpy as np
 from edgefuse.config.checks import check_under_cap
 from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.errors import ConfigError
+from edgefuse.fitting.defaults import DEFAULT_THRESHOLD, clearly_favoured
 from edgefuse.fitting.identities import guarding_identities
-from edgefuse.fitting.multi_label.bands import plain_bands
+from edgefuse.fitting.multi_label.bands import plain_bands, within_what_rows_show
+from edgefuse.fitting.multi_label.promises import certified_bands
 from edgefuse.fitting.promises import certified_rule
 from edgefuse.fitting.rows import HeldOut, Rows
 from edgefuse.fusion.early_exit import ExitPlan
@@ -19,8 +21,6 @@ from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.rule import Rule
 from edgefuse.fusion.softmax import sigmoid
 
-DEFAULT_THRESHOLD = 0.9
-_CLEAR_EVIDENCE = 3.0  # the likelihood ratio at which the default rule asks about a rare class
 _DOMINANT = 2 / 3  # a prior from which one class can hide the others
 _MOST_VALUES = 2_000_000
 
@@ -65,7 +65,7 @@ def check_rules(config: Config, fuser: Fuser) -> None:
 def plain_rule(config: Config, spec: DecisionSpec, log_prior: np.ndarray) -> Rule:
     """Return the part of a rule that needs no rows."""
     if config.multi_label:
-        return plain_bands(config, spec, DEFAULT_THRESHOLD, _clearly_favoured(sigmoid(log_prior)))
+        return plain_bands(config, spec, sigmoid(log_prior))
     thresholds = np.full((1, 1), DEFAULT_THRESHOLD)
     summary = f"Acts at {DEFAULT_THRESHOLD:.0%} confidence."
     if spec.costs is not None:
@@ -87,12 +87,12 @@ def plain_rule(config: Config, spec: DecisionSpec, log_prior: np.ndarray) -> Rul
     )
     if not is_written and prior[common] >= _DOMINANT:
         # The classes that could be clearly favoured while the common one still passes.
-        guarded = np.flatnonzero(_clearly_favoured(prior) < 1 - DEFAULT_THRESHOLD).astype(np.int32)
+        guarded = np.flatnonzero(clearly_favoured(prior) < 1 - DEFAULT_THRESHOLD).astype(np.int32)
         guarded = (
             guarded if len(guarded) <= 32 or prior[common] >= DEFAULT_THRESHOLD else guarded[:0]
         )
         summary += " Asks when the evidence clearly favours a rare class." * bool(len(guarded))
-    return Rule(spec, thresholds, guarded, _clearly_favoured(prior)[None, guarded], None, summary)
+    return Rule(spec, thresholds, guarded, clearly_favoured(prior)[None, guarded], None, summary)
 
 
 def fit_rules(
@@ -102,13 +102,16 @@ def fit_rules(
     rules, warnings, real = {}, [], held.take(held.rows.is_real)
     for task, spec in task_specs(config).items():
         rule = guarding_identities(config, plain_rule(config, spec, fuser.log_prior), fuser, held)
+        if config.multi_label:
+            rule = within_what_rows_show(config, rule, fuser, held.rows)
         if has_one_class(config, held.rows):
             rule = never_acting(rule, "Never acts, since its fit rows are all of one class.")
         elif spec.has_promise:
             is_own = np.asarray(real.rows.task == task)
             own = real.take(is_own) if task and is_own.any() else real
             own = own.at_most(max(20_000, _MOST_VALUES // fuser.n_classes))
-            rule, found = certified_rule(config, rule, fuser, own, plan)
+            certified = certified_bands if config.multi_label else certified_rule
+            rule, found = certified(config, rule, fuser, own, plan)
             warnings += [f"task {task!r}: {warning}" if task else warning for warning in found]
         rules[task] = rule
     return rules, warnings
@@ -124,7 +127,3 @@ def never_acting(rule: Rule, summary: str) -> Rule:
     """Return a rule that is certified for no set of signals."""
     thresholds, guards, sets = rule.thresholds[:0], rule.guards[:0], np.zeros(0, np.uint64)
     return replace(rule, thresholds=thresholds, guards=guards, sets=sets, summary=summary)
-
-
-def _clearly_favoured(prior: np.ndarray) -> np.ndarray:
-    return _CLEAR_EVIDENCE * prior / (_CLEAR_EVIDENCE * prior + 1 - prior)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from edgefuse.config.spec import MISTAKES, Config, Costs, DecisionSpec
-from edgefuse.fusion.rule import Rule
+from edgefuse.data.dataset import listed
+from edgefuse.fitting.defaults import DEFAULT_THRESHOLD, clearly_favoured
+from edgefuse.fitting.rows import Rows
+from edgefuse.fusion.fuser import Fuser
+from edgefuse.fusion.rule import NEVER, Rule
+
+NEVER_NO = 1 - NEVER
 
 
-def plain_bands(
-    config: Config, spec: DecisionSpec, default: float, clearly_favoured: np.ndarray
-) -> Rule:
-    """Return the part of a rule that needs no rows.
-
-    Under the `default` threshold, a class is not ruled out from `clearly_favoured` (classes,) up.
-    """
+def plain_bands(config: Config, spec: DecisionSpec, prior: np.ndarray) -> Rule:
+    """Return the part of a rule that needs no rows, for each class's `prior` (classes,)."""
     classes, given = config.classes, spec.threshold
     written = [given.get(c) if isinstance(given, dict) else given for c in classes]
-    yes = np.array([default if own is None else own for own in written])
+    yes = np.array([DEFAULT_THRESHOLD if own is None else own for own in written])
+    guards = clearly_favoured(prior)
     is_guarded = np.array([own is None for own in written]) & ~np.isin(classes, [*spec.max_miss])
-    is_guarded &= clearly_favoured < 1 - default
-    bands = np.array([np.where(is_guarded, clearly_favoured, 1 - yes), np.full_like(yes, 0.5), yes])
+    is_guarded &= guards < 1 - DEFAULT_THRESHOLD
+    bands = np.array([np.where(is_guarded, guards, 1 - yes), np.full_like(yes, 0.5), yes])
     summary = f"Acts on each class's yes or no at {100 * yes[0]:g}% confidence."
     if (yes != yes[0]).any():
         summary = "Acts on each class's yes or no at its own threshold."
@@ -30,6 +34,24 @@ def plain_bands(
         summary = "Takes the answer and action of least expected cost, for each class."
     no_guards = np.zeros(0, np.int32), np.zeros((1, 0))
     return Rule(spec, np.zeros((1, 1)), *no_guards, summary=summary, bands=bands[None])
+
+
+def within_what_rows_show(config: Config, rule: Rule, fuser: Fuser, rows: Rows) -> Rule:
+    """Never act on a class whose rows are all yes or all no, unless it shares a calibration."""
+    assert rule.bands is not None
+    has_true, has_false = (rows.labels == 1).any(axis=0), (rows.labels == 0).any(axis=0)
+    is_shown = has_true & has_false
+    for sees, spec in zip(fuser.sees, config.signals.values(), strict=True):
+        is_shared = has_true[sees].any() and has_false[sees].any()
+        if (spec.traits.per_class or spec.traits.has_gallery) and not spec.context:
+            is_shown |= sees & (is_shared or spec.calibrator == "none")
+    if is_shown.all():
+        return rule
+    bands = np.where(is_shown, rule.bands, [[NEVER_NO], [np.nan], [NEVER]])
+    bands[:, 1] = rule.bands[:, 1]
+    names = listed(np.array(config.classes)[~is_shown].tolist(), 10)
+    words = f" Always asks about {names}: no signal has been seen to tell a yes from a no there."
+    return replace(rule, bands=bands, summary=rule.summary + words)
 
 
 def _cheapest(costs: Costs, classes: tuple[str, ...]) -> np.ndarray:

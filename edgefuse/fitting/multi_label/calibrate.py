@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
+from edgefuse.fitting.calibrate import Form
 from edgefuse.fitting.face_value import UnfittedSignal
 from edgefuse.fitting.mixed import MixedModel
-from edgefuse.fitting.multi_label.cells import Cells
+from edgefuse.fitting.multi_label.cells import Cells, fit_lines
+from edgefuse.fitting.multi_label.prior import Prior
 from edgefuse.fusion.maps import SignalMap
 
-_LEAST_ZERO = 1e-7  # about the step of a float32 below 1
+_LEAST_ZERO, _MOST_ZERO = 1e-7, 0.1  # the first is about the step of a float32 below 1
 _KNOTS = (0.2, 0.5, 0.8)  # quantiles, with positives and negatives weighing the same
 _LOGIT_RANGE, _LARGEST = 8.0, 1e15
 _MOST_SPREAD = 12.0  # logits that vary more than this are not taken at their word
 _LEAST_RISE = 0.05  # of the straight line's, so that a curve never ties two outputs
-# Prior standard deviations, in log-odds; slopes are for one standard deviation of the output.
+# Prior standard deviations, in log-odds. Slopes are for one standard deviation of the output.
 _BELIEF_SLOPE, _SCORE_SLOPE, _BEND, _JUMP, _LEVEL, _PRIOR_INSIDE = 0.7, 3.0, 0.3, 1.5, 3.0, 0.5
-_CLASS_SPREAD = np.array([0.25, 0.03])  # of the offset, and of the scale
+_CLASS_SPREAD = (0.25, 0.03)  # of a class's own offset and scale
 
 
 class Calibration(NamedTuple):
@@ -35,21 +36,26 @@ class Calibration(NamedTuple):
     evidence: np.ndarray
 
 
-class Prior(NamedTuple):
-    """Each class's log-odds (classes, 1), and for each cell those of the other folds' rows."""
-
-    log_odds: np.ndarray
-    out_of_fold: np.ndarray
+def form_of(signal: UnfittedSignal) -> Form:
+    """Nothing is left to choose: the priors keep a curve straight until the rows bend it."""
+    wanted, traits = signal.spec.calibrator, signal.spec.traits
+    if traits.is_learnt:
+        return Form("curves" if traits.is_value else "table")
+    if wanted == "none":
+        return Form("none")
+    if wanted in ("auto", "isotonic") and not traits.is_memory:
+        return Form("isotonic", signal.map.zero)
+    return Form("temperature" if wanted == "temperature" else "platt", signal.map.zero)
 
 
 def with_zero(signal: UnfittedSignal, x: np.ndarray | None) -> UnfittedSignal:
     """Put an exact 0 just under the lowest real outputs: a detector gives it below its cut."""
     if x is None or not signal.map.odds or signal.spec.calibrator == "none":
         return signal
-    above = x[x > 0]
-    has_cut = len(above) and np.count_nonzero(x == 0) > 0.01 * len(above)
-    zero = max(float(np.quantile(above, 0.01)) / 2, _LEAST_ZERO) if has_cut else _LEAST_ZERO
-    return replace(signal, map=replace(signal.map, zero=min(zero, 0.1)))
+    above, zero = x[x > 0], _LEAST_ZERO
+    if len(above) and np.count_nonzero(x == 0) > 0.01 * len(above):
+        zero = float(np.clip(np.quantile(above, 0.01) / 2, _LEAST_ZERO, _MOST_ZERO))
+    return replace(signal, map=replace(signal.map, zero=zero))
 
 
 def at_face_value(signal: UnfittedSignal, x: np.ndarray, prior: Prior) -> Calibration:
@@ -67,19 +73,9 @@ def calibrate(signal: UnfittedSignal, x: np.ndarray, cells: Cells, prior: Prior)
     x = x.clip(-_LARGEST, _LARGEST)
     curve, offset = _shared_curve(signal, _Spline.of(signal, x, cells), x, cells, prior)
     bent = np.interp(x, *curve).astype(np.float32)
-    # A class's scale turns about where the cells are in doubt, which leaves its offset alone.
-    base = prior.log_odds + offset[:, None] + bent
-    doubt = cells.weights * expit(base) * expit(-base)
-    pivot = np.vdot(doubt, bent) / max(doubt.sum(), 1e-30)
-    inputs = np.stack((np.ones_like(bent), bent - pivot), axis=-1)
-    own = inputs[..., :0] if signal.spec.calibrator == "temperature" else inputs
-    model = MixedModel(
-        cells.labels, cells.weights, base, inputs, own, np.zeros(2), np.array([1, 0.3])
-    )
-    effects = model.fit(_CLASS_SPREAD[: own.shape[2]], np.arange(own.shape[2]))
-    shift, stretch = (effects.shared + (effects.own if own.size else np.zeros((len(x), 2)))).T
-    scale = ((1 + stretch) * signal.knows).astype(np.float32)
-    offset = ((offset + shift - stretch * pivot) * signal.knows).astype(np.float32)
+    spread = () if form_of(signal).name == "temperature" else _CLASS_SPREAD
+    scale, shift = fit_lines(cells, prior.log_odds + offset[:, None], bent, spread)
+    scale, offset = scale * signal.knows, (offset + shift) * signal.knows
     evidence = scale[:, None] * bent + offset[:, None]
     return Calibration(replace(signal.map, curve=curve), scale, offset, evidence)
 
@@ -95,26 +91,25 @@ class _Spline:
 
     @classmethod
     def of(cls, signal: UnfittedSignal, x: np.ndarray, cells: Cells) -> _Spline:
-        given = cells.weights > 0
-        values, labels, weights = x[given].astype(float), cells.labels[given], cells.weights[given]
-        weights = weights / np.bincount(labels.astype(int), weights)[labels.astype(int)]
+        given, zero = cells.weights > 0, signal.map.zero
+        values, labels = x[given].astype(float), cells.labels[given].astype(int)
+        weights = cells.weights[given] / np.bincount(labels, cells.weights[given])[labels]
         centre = float(np.average(values, weights=weights))
         spread = float(np.average((values - centre) ** 2, weights=weights) ** 0.5)
-        traits, zero = signal.spec.traits, signal.map.zero
-        is_belief = (traits.is_log_odds or zero is not None) and spread < _MOST_SPREAD
-        knots = [values.min(), values.max()] + [-_LOGIT_RANGE, _LOGIT_RANGE] * is_belief
-        knots = [min(knots), max(knots)]
+        is_belief = (signal.spec.traits.is_log_odds or zero is not None) and spread < _MOST_SPREAD
+        knots = [values.min(), values.max()]
         if zero is not None:  # 0, the lowest real output, and 1
             knots = [np.log((p + zero) / (1 - p + zero)) for p in (0, 2 * zero, 1)]
-        if signal.spec.calibrator in ("auto", "isotonic") and not traits.is_memory:
+        elif is_belief:
+            knots = [min(knots[0], -_LOGIT_RANGE), max(knots[1], _LOGIT_RANGE)]
+        if form_of(signal).name == "isotonic":
             order = np.argsort(values)
             places = np.searchsorted(np.cumsum(weights[order]) / weights.sum(), _KNOTS)
             knots += values[order[places]].tolist()
         spread = max(spread, 1.0) if is_belief else spread or 1.0
         distinct = np.unique(np.array(knots, np.float32))
-        return cls(
-            distinct[np.diff(distinct, prepend=-np.inf) > 1e-3 * spread], centre, spread, is_belief
-        )
+        is_apart = np.diff(distinct, prepend=-np.inf) > 1e-3 * spread
+        return cls(distinct[is_apart], centre, spread, is_belief)
 
     def ramps(self, x: np.ndarray) -> np.ndarray:
         """Return how far `x` has climbed each segment beyond the centre, in spreads: (..., n)."""
@@ -128,14 +123,13 @@ def _shared_curve(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the curve (2, knots), and the offsets (classes,) that take the prior out of it."""
     ramps, mean_prior = spline.ramps(x), float(prior.log_odds[signal.knows].mean())
-    declared = signal.log_trained_prior
+    declared, is_belief = signal.log_trained_prior, spline.is_belief
     inside = np.zeros(len(x), np.float32) if declared is None else declared
-    holds_prior = spline.is_belief and declared is None and not signal.spec.traits.is_memory
-    slope = min(spline.spread, 4.0) * spline.is_belief
+    holds_prior = is_belief and declared is None and not signal.spec.traits.is_memory
+    # The fit starts from the output at its word, and a score from saying nothing.
+    slope = min(spline.spread, 4.0) * is_belief
     level = slope * spline.centre / spline.spread - mean_prior * holds_prior
-    bends = np.full(
-        ramps.shape[2], _BEND if signal.spec.calibrator in ("auto", "isotonic") else 1e-3
-    )
+    bends = np.full(ramps.shape[2], _BEND if form_of(signal).name == "isotonic" else 1e-3)
     if (signal.map.zero or 0) > _LEAST_ZERO:  # an exact 0 may stand well apart from the cut
         bends[0] = _JUMP * spline.spread / (spline.knots[1] - spline.knots[0])
     # How much of the prior an output holds is fitted against other folds' rows: a class's own
@@ -143,16 +137,12 @@ def _shared_curve(
     others = (ramps.sum(axis=-1), np.ones_like(x), prior.out_of_fold - np.float32(mean_prior))
     inputs = np.concatenate((np.stack(others, axis=-1), ramps), axis=-1)
     usual = np.r_[slope, level, -float(holds_prior), 0 * bends]
-    leeway = np.r_[
-        _BELIEF_SLOPE if spline.is_belief else _SCORE_SLOPE, _LEVEL, _PRIOR_INSIDE, bends
-    ]
+    leeway = np.r_[_BELIEF_SLOPE if is_belief else _SCORE_SLOPE, _LEVEL, _PRIOR_INSIDE, bends]
     base = prior.out_of_fold - inside[:, None]
     model = MixedModel(cells.labels, cells.weights, base, inputs, inputs[..., :0], usual, leeway)
     slope, level, by_prior, *bent = model.fit(np.zeros(0)).shared
-    slopes = np.sign(slope) * np.maximum(
-        np.sign(slope) * (slope + np.array(bent)), _LEAST_RISE * abs(slope)
-    )
+    sign = np.sign(slope)
+    slopes = sign * np.maximum(sign * (slope + np.array(bent)), _LEAST_RISE * abs(slope))
     curve = np.array([spline.knots, spline.ramps(spline.knots) @ slopes], np.float32)
-    return curve, (level + by_prior * (prior.log_odds[:, 0] - mean_prior) - inside).astype(
-        np.float32
-    )
+    offset = level + by_prior * (prior.log_odds[:, 0] - mean_prior) - inside
+    return curve, offset.astype(np.float32)

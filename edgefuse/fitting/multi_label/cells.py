@@ -1,4 +1,4 @@
-"""The cells that are fitted on. A cell is one class on one row."""
+"""The cells that are fitted on, and two small fits on them. A cell is one class on one row."""
 
 from __future__ import annotations
 
@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.fitting.multi_label.prior import cell_weights
+from edgefuse.config.spec import Config
+from edgefuse.fitting.face_value import declared_log_prior
+from edgefuse.fitting.loss import binary_losses
+from edgefuse.fitting.mixed import MixedModel
 from edgefuse.fitting.rows import Rows
+from edgefuse.fusion.softmax import sigmoid
 
 _LEAST_PER_CLASS = 16
+MOST_CELLS = 300_000
+_LINE_LEEWAY = np.array([1, 0.3])  # prior standard deviations of the shared offset and scale
 
 
 class Cells(NamedTuple):
@@ -27,7 +33,7 @@ class Cells(NamedTuple):
         It gives up the negatives that all of `scores` (rows, classes) find easy, and reweights.
         """
         labels = np.nan_to_num(rows.labels.T)
-        weights = cell_weights(rows.labels, rows.weights, None).T.astype(np.float32)
+        weights = (rows.labels.T >= 0) * rows.weights.astype(np.float32)
         n_kept = max(most // len(labels), _LEAST_PER_CLASS)
         if len(rows) <= n_kept:
             return cls(np.tile(np.arange(len(rows)), (len(labels), 1)), labels, weights)
@@ -50,6 +56,51 @@ class Cells(NamedTuple):
 
     def weighed(self, factor: np.ndarray) -> Cells:
         return self._replace(weights=(self.weights * factor).astype(np.float32))
+
+
+def cell_weights(rows: Rows, config: Config) -> np.ndarray:
+    """Return (rows, classes), 0 where unknown. A file's rows are reweighted to a declared prior."""
+    weights = (rows.labels >= 0) * rows.weights[:, None].astype(np.float64)
+    if config.prior is None:
+        return weights
+    is_file = True if rows.as_it_comes is None else ~rows.as_it_comes[:, None]
+    rate = sigmoid(declared_log_prior(config.prior, config.classes, as_odds=True))
+    true, false = (weights * is_file * (rows.labels == answer) for answer in (1, 0))
+    n_true, n_false = true.sum(axis=0), false.sum(axis=0)
+    wanted = true * rate / n_true.clip(1e-30) + false * (1 - rate) / n_false.clip(1e-30)
+    return np.where(is_file & (n_true * n_false > 0), wanted * (n_true + n_false), weights)
+
+
+def fit_lines(
+    cells: Cells, base: np.ndarray, x: np.ndarray, spread: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each class's scale and offset (classes,) for the log-odds `base + scale * x + offset`.
+
+    `spread` holds how far the classes' offsets and scales usually differ; empty, they do not.
+    """
+    base = base + x
+    # A scale turns about where the cells are in doubt, which leaves the offset alone.
+    doubt = cells.weights * sigmoid(base) * sigmoid(-base)
+    pivot = np.float32(np.vdot(doubt, x) / max(doubt.sum(), 1e-30))
+    inputs = np.stack((np.ones_like(x), x - pivot), axis=-1)
+    own = inputs[..., : len(spread)]
+    model = MixedModel(cells.labels, cells.weights, base, inputs, own, np.zeros(2), _LINE_LEEWAY)
+    effects = model.fit(np.array(spread), np.arange(2) if spread else None)
+    shift, stretch = (effects.shared + (effects.own if spread else np.zeros((len(x), 2)))).T
+    return (1 + stretch).astype(np.float32), (shift - stretch * pivot).astype(np.float32)
+
+
+def fit_amounts(
+    rows: Rows, scores: np.ndarray, patterns: Sequence[np.ndarray], leeway: float
+) -> tuple[np.ndarray, float]:
+    """Return how much of each pattern to add to `scores`, all (rows, classes); then the loss."""
+    cells = Cells.of(rows, [scores], MOST_CELLS)
+    inputs, zeros = np.stack([*map(cells.pick, patterns)], axis=-1), np.zeros(len(patterns))
+    known = cells.labels, cells.weights, cells.pick(scores)
+    model = MixedModel(*known, inputs, inputs[..., :0], zeros, zeros + leeway)
+    effects = model.fit(np.zeros(0))
+    losses = cells.weights * binary_losses(model.scores(effects), cells.labels)
+    return effects.shared, float(losses.sum(dtype=float))
 
 
 def _importance(

@@ -1,41 +1,44 @@
-"""How often each class is true, with few positives shrunk towards the rate of all classes."""
+"""How often each class is true. A class with few positives leans on the rate of them all."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
+
+from edgefuse.fitting.rows import Rows
 
 _STRENGTHS = 2.0 ** np.arange(1, 12)  # how many rows the other classes may count for
 
 
-def label_counts(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the weight of each class's negatives, then positives: (2, classes)."""
-    return np.array([weights @ (labels == 0), weights @ (labels == 1)], float)
+class Prior(NamedTuple):
+    """Each class's log-odds (classes, 1), and for each cell those of the other folds' rows."""
+
+    log_odds: np.ndarray
+    out_of_fold: np.ndarray
 
 
-def cell_weights(
-    labels: np.ndarray, weights: np.ndarray, log_odds: np.ndarray | None
-) -> np.ndarray:
-    """Return weights (rows, classes), 0 where unknown, under which each class has that prior."""
-    factors = np.ones((2, labels.shape[1]))
-    if log_odds is not None:
-        counts, share = label_counts(labels, weights), 1 / (1 + np.exp(-log_odds))
-        wanted = np.array([1 - share, share]) * counts.sum(axis=0)
-        factors = np.where(counts.all(axis=0), wanted / np.maximum(counts, 1e-30), 1)
-    return weights[:, None] * ((labels == 0) * factors[0] + (labels == 1) * factors[1])
+class Rates:
+    """Each class's negatives and positives, fold by fold, under the likeliest beta prior."""
+
+    def __init__(self, rows: Rows) -> None:
+        from scipy.special import betaln
+
+        parts = ((rows.weights[own], rows.labels[own]) for own, _ in rows.splits)
+        self._counts = np.array([[w @ (y == 0), w @ (y == 1)] for w, y in parts], float)
+        whole = self._counts.sum(axis=0)  # (2, classes)
+        pooled = (whole.sum(axis=1, keepdims=True) + 0.5) / (whole.sum() + 1)
+        tried = (strength * pooled for strength in _STRENGTHS)
+        self._extra = max(tried, key=lambda x: (betaln(*(whole + x)) - betaln(*x)).sum())
+        self.n_cells, self.log_odds = float(whole.sum()), _log_odds(whole + self._extra)
+
+    def prior(self, folds: np.ndarray, fold: np.ndarray) -> Prior:
+        """Count the rows of `folds` (bool), for cells whose own is `fold` (classes, cells)."""
+        counts = self._counts * folds[:, None, None]
+        total = counts.sum(axis=0) + self._extra
+        others = np.take_along_axis(_log_odds(total - counts).T, fold, 1)
+        return Prior(_log_odds(total)[:, None], others)
 
 
-def likeliest_pseudo_counts(counts: np.ndarray) -> np.ndarray:
-    """Return what to add to `label_counts`, (2, 1): the beta prior that best explains them."""
-    from scipy.special import betaln
-
-    pooled = (counts.sum(axis=1, keepdims=True) + 0.5) / (counts.sum() + 1)
-
-    def likelihood(extra: np.ndarray) -> float:
-        return float((betaln(*(counts + extra)) - betaln(*extra)).sum())
-
-    return max((strength * pooled for strength in _STRENGTHS), key=likelihood)
-
-
-def log_odds_of(counts: np.ndarray) -> np.ndarray:
-    """Return float32 (..., classes) for counts (..., 2, classes) that are above 0."""
+def _log_odds(counts: np.ndarray) -> np.ndarray:
     return np.log(counts[..., 1, :] / counts[..., 0, :]).astype(np.float32)
