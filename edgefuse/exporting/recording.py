@@ -83,8 +83,9 @@ def _fuse(
         strict=True,
     )
     degrees = (np.concatenate(is_far, axis=1) & (quality > 0)) * doubt.FAR
-    weighed, trusted = (
-        fused(pulled, quality * rows_of(weights, degrees))
-        for weights in (doubt.WEIGHTS, doubt.IF_TRUSTED)
-    )
-    return weighed, scope.veto.withheld(degrees, weighed, trusted, fused(given, quality))
+
+    def weigh(weights: np.ndarray) -> doubt.Fusion:
+        return fused(pulled, quality * rows_of(weights, degrees))
+
+    weighed = weigh(doubt.WEIGHTS)
+    return weighed, scope.veto.withheld(degrees, weighed, weigh, fused(given, quality))

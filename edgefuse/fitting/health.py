@@ -98,7 +98,8 @@ def _peaks(panel: Panel, fuser: Fuser, outputs: Outputs) -> np.ndarray:
         return np.zeros(len(panel.names))
     evidence, quality = fuser.alone(outputs.take(slice(n_rows)))
     opinions = panel.opinions(evidence.swapaxes(1, 2), quality.T > 0, None)
-    found = panel.compare(opinions, panel.centred(opinions.evidence[:, :, :1])[:, :, 0])
+    first = panel.centred(opinions.evidence[:, :, :1])[:, :, 0]
+    found = panel.compare(opinions, first, ~panel.is_watched)
     sums = cusum(np.zeros(len(panel.parts)), panel.weights @ by_step(found.discord))
     return (panel.members * sums.max(axis=1, keepdims=True)).max(axis=0)
 

@@ -35,7 +35,10 @@ class _Extremes:
             np.nan_to_num(x.astype(float)).clip(-_LARGEST, _LARGEST)
             for x in (self.least, self.most)
         )
-        n_values, widening = len(least) - 2 * self.n_channels, margin(self.n_rows)
+        n_values, widening = (
+            len(least) - 2 * self.n_channels - bool(self.n_channels),
+            margin(self.n_rows),
+        )
         # A value may stray by its whole span. One that never varied says nothing of how far it can.
         slack = np.where(most > least, (most - least) * widening, np.inf)
         low, high = least - slack, most + slack
@@ -44,7 +47,7 @@ class _Extremes:
         factor = np.sqrt(np.maximum(most, 0) / np.maximum(least, 1e-30))
         high[n_values:] = np.where(most > 0, most * factor.clip(4, 16) * widening, np.inf)
         low[n_values:] = least / factor.clip(25, None) / widening
-        low[n_values : n_values + self.n_channels] = 0  # a level of 0 is no fault, if it moves
+        low[n_values : n_values + self.n_channels] = 0  # one axis may lie level
         sides = [list(map(rounded, x.clip(-_LARGEST, _LARGEST), slack)) for x in (low, high)]
         return np.array(sides, np.float32)
 

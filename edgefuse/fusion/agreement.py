@@ -8,7 +8,7 @@ With several labels each class has its own `u`, over its yes and no, and their d
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ STEP = 16  # rows are weighed this many at a time
 _SLIP, _SLIP_IF_STALE = np.float32(0.1), np.float32(0.5)
 _ALLOWANCE = np.float32(0.02)  # so that signals which say little drift towards innocence
 UNCHANGED = 1e-7  # of a usual step: no more than rounding
+_JITTER = 0.01  # of a usual step: no more than the noise on a sensor that is stuck
 _FULL_STEP = 0.5  # of a usual step: a row that moves this far is wholly new evidence
 _FULL_TURN = 0.25  # likewise, of the squared change in a class's probability
 
@@ -90,7 +91,7 @@ class Panel:
     parts : their names, each a reading's or a signal's
     members : bool (parts, signals)
     pairs : bool (parts, signals, signals), a member and a signal that can testify about it
-    repeats : bool (signals,), as in `Norms`; `varying` lists the others
+    repeats : bool (signals,), as in `Norms`
     far_problems : by signal, the reason for dropping it if its outputs are often far
     """
 
@@ -110,10 +111,17 @@ class Panel:
         prior = (sigmoid if self.multi_label else softmax)(self.log_prior)
         self._prior = prior.clip(1e-12, 1 - 1e-6)[:, None]
         self.parts, self.members, self.pairs = _parts(self.names, readings, self.is_watched)
-        self._compared, self.varying = (
-            self.pairs.any(axis=2),
-            np.flatnonzero(~self.repeats).tolist(),
+        self._compared = self.pairs.any(axis=2)
+        self.is_numeric = np.array([not own.traits.is_category for own in config.signals.values()])
+        # Each signal's witnesses: those of its first part, which is a whole sensor if any is.
+        witnesses = np.array(
+            [
+                next((x for x in own if x.any()), np.zeros_like(self.is_watched))
+                for own in self.pairs.swapaxes(0, 1)
+            ]
         )
+        self._witnesses, self._gates = witnesses, fuser.gates(witnesses.astype(np.float32))
+        self._shares = np.maximum(witnesses.sum(axis=1), 1) ** -0.5  # as `weights` adds them up
         self.far_problems = [reasons.suspect(name, reasons.FAR_OUTPUT) for name in self.names]
         self._input_problems = health.input_problems
         leniency = np.array([own.leniency if own else 1 for own in norms], np.float32)
@@ -131,13 +139,13 @@ class Panel:
         """Return what is wrong with a signal whose readings keep getting this code."""
         return self.far_problems[signal] if code == FAR else self._input_problems[code][1]
 
-    def all_of(self, marked: np.ndarray, but_repeaters: bool = True) -> np.ndarray:
-        """Return bool (parts,): where each member that can be compared is marked in (signals,).
+    def all_of(self, marked: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
+        """Return bool (parts,): those that have members `among` some, all of them marked.
 
-        Signals that repeat themselves by nature may be left out, so long as one remains.
+        Both are bool (signals,). Only the members that can be compared count.
         """
-        members: Any = self._compared & ~self.repeats if but_repeaters else self._compared
-        return members.any(axis=1) & ~(members & ~marked).any(axis=1)
+        members = self._compared & among
+        return (members.sum(axis=1) > 0) & ((members & ~marked).sum(axis=1) == 0)
 
     def weights_without(self, dropped: np.ndarray) -> np.ndarray:
         """Return (parts, signals²), from pairs' discord to the evidence against each part."""
@@ -146,8 +154,12 @@ class Panel:
         scale = np.sqrt(np.maximum(pairs.sum(axis=1), 1)) * self._leniency
         return (pairs / scale[:, None]).astype(np.float32)
 
-    def compare(self, opinions: Opinions, last: np.ndarray) -> Comparison:
-        """Weigh a whole number of steps. `last` (signals, classes) is the evidence before them."""
+    def compare(self, opinions: Opinions, last: np.ndarray, dropped: np.ndarray) -> Comparison:
+        """Weigh a whole number of steps.
+
+        `last` (signals, classes) is the evidence before them. The `dropped` signals, bool
+        (signals,), are no witnesses.
+        """
         evidence, present, _ = opinions
         is_whole = 0 not in present[self.is_watched].tobytes()
         track = np.concatenate((last[:, :, None], self.centred(evidence)), axis=2)
@@ -166,15 +178,19 @@ class Panel:
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where(changed | idle, _SLIP, _SLIP_IF_STALE)
         slip = np.maximum(slips[:, None], slips)
-        log_ratios, counts = (
-            self._by_class(evidence, track, slip)
-            if self.multi_label
-            else self._by_label(evidence, slip)
-        )
-        discord = (-_ALLOWANCE - log_ratios) * novelty
-        if counts is not None:  # but nothing excuses a signal that is stuck
-            stuck = idle & ~self.repeats[:, None]
-            discord *= np.maximum(counts, stuck | stuck[:, None])
+        log_ratios = self._log_ratios(evidence, evidence, slip)
+        still = seen & ~any_by_step(distance > _JITTER) & self.is_numeric[:, None]
+        for s in np.flatnonzero(still.any(axis=1)).tolist():
+            # Weak witnesses that lean its way would each excuse a signal that is stuck, so it
+            # faces them fused.
+            fused = np.tensordot(self._gates[s] * ~dropped, evidence, 1)
+            alone = self._log_ratios(evidence[s, None], fused[None], slips[s, None, None])[0]
+            where = self._witnesses[s, :, None] & still[s].repeat(STEP)
+            np.copyto(log_ratios[s], alone * self._shares[s], where=where)
+        stuck = idle & ~self.repeats[:, None]  # nothing excuses that
+        if (counts := self._counts(evidence, track)) is not None:
+            log_ratios *= np.maximum(counts, stuck | stuck[:, None])
+        discord = (-_ALLOWANCE * ~stuck[:, None] - log_ratios) * novelty
         if not is_whole:
             discord *= present & present[:, None]
         return Comparison(discord, novelty, moved, seen, track[:, :, 1:])
@@ -189,30 +205,34 @@ class Panel:
         is_none = self.multi_label & (scores.max(axis=-1) < 0)
         return np.where(is_none, self.n_classes, scores.argmax(axis=-1))
 
-    def _by_label(
-        self, evidence: np.ndarray, slip: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return `log u` (signals, signals, rows), and where it counts unless that is always."""
-        beliefs = softmax(evidence.swapaxes(1, 2) + self.log_prior).swapaxes(1, 2)
-        ratios = np.einsum("skr,tkr->str", beliefs / self._prior, beliefs)
-        ratios += slip * (1 - ratios)
-        if not self._any_blind:
-            return np.log(ratios), None
-        # One signal is no witness against a class that it could not tell in fitting.
-        can_tell = self._blind @ beliefs < 0.5
-        return np.log(ratios), can_tell & can_tell.swapaxes(0, 1)
+    def _beliefs(self, evidence: np.ndarray) -> np.ndarray:
+        scores = evidence + self.log_prior[:, None]
+        return (
+            sigmoid(scores) if self.multi_label else softmax(scores.swapaxes(1, 2)).swapaxes(1, 2)
+        )
 
-    def _by_class(
-        self, evidence: np.ndarray, track: np.ndarray, slip: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Like `_by_label`, for several labels."""
-        prior, log_prior = self._prior, self.log_prior[:, None]
-        surprise = (sigmoid(evidence + log_prior) - prior) / np.sqrt(prior * (1 - prior))
-        excess = surprise[:, None] * surprise * (1 - slip[:, :, None])  # `u - 1`
-        # A person who stands in silence is seen and not heard for as long as they stay. So a row
-        # counts only as far as some belief has turned over.
-        turnover = np.square(np.diff(sigmoid(track + log_prior))).max(axis=(0, 1))
-        return np.log1p(excess).sum(axis=2), np.minimum(turnover / _FULL_TURN, 1)
+    def _log_ratios(self, own: np.ndarray, others: np.ndarray, slip: np.ndarray) -> np.ndarray:
+        """Return `log u` (own, others, rows), for two sets of evidence (signals, classes, rows)."""
+        p, prior = self._beliefs(own), self._prior
+        q = p if others is own else self._beliefs(others)
+        if self.multi_label:
+            excess = ((p - prior) / (prior * (1 - prior)))[:, None] * (q - prior)  # `u - 1`
+            return np.log1p(excess * (1 - slip[:, :, None])).sum(axis=2)
+        ratios = np.einsum("skr,tkr->str", p / prior, q)
+        return np.log(ratios + slip * (1 - ratios))
+
+    def _counts(self, evidence: np.ndarray, track: np.ndarray) -> np.ndarray | None:
+        """Return how far each pair's `u` counts on each row, from 0 to 1; None for wholly."""
+        if self.multi_label:
+            # A person who stands in silence is seen and not heard for as long as they stay. So a
+            # row counts only as far as some belief has turned over.
+            turnover = np.square(np.diff(self._beliefs(track))).max(axis=(0, 1))
+            return np.minimum(turnover / _FULL_TURN, 1)
+        if not self._any_blind:
+            return None
+        # One signal is no witness against a class that it could not tell in fitting.
+        can_tell = self._blind @ self._beliefs(evidence) < 0.5
+        return can_tell & can_tell.swapaxes(0, 1)
 
 
 def by_step(discord: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ Health never turns a rejection into a pass: a signal that is set aside may still
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,14 @@ from edgefuse.fusion.softmax import log_softmax
 
 # Degrees of doubt. Where two apply, the higher does.
 TRUSTED = 0
-FAR = 1  # this output counts as if it were at the edge of its range
+UNCONFIRMED = 1  # it counts, but cannot cause an action that the others would not take
+FAR = UNCONFIRMED  # and so it is with a far output, once it is pulled in to the edge of its range
 SUSPECT = 2  # it is discounted
 DROPPED = 3  # it is missing, but may still object on behalf of a protected class
 OBJECTING = 4  # it is missing, but may still object on behalf of any class
 WEIGHTS = np.array([1, 1, 0.25, 0, 0], np.float32)  # of a signal's quality, by degree
-IF_TRUSTED = np.array([1, 0, 0, 0, 0], np.float32)
+_IF_TRUSTED = np.array([1, 0, 0, 0, 0], np.float32)
+_STRONG = 2.0  # log-odds for another class, which make a signal's word an objection
 _RARE = np.log(0.5)  # a rare class has at most half the prior of the commonest
 
 
@@ -36,7 +39,7 @@ class Veto:
     """Withholds the actions that rest on a doubted signal, or on its having been set aside.
 
     The protected classes are the costly ones, those under `max_miss`, the `unknown` one, and any
-    that is rare, in general or at this site.
+    that is rare, in general or at this site. With several labels, every yes is protected.
     """
 
     def __init__(self, policy: DecisionPolicy, fuser: Fuser, general: Fuser) -> None:
@@ -48,12 +51,15 @@ class Veto:
         self._policy, self._fuser = policy, fuser
         self._declared = np.array([name in declared for name in config.classes])
         priors = np.array([fuser.log_prior, general.log_prior])
-        odds = priors if fuser.multi_label else priors - priors.max(axis=1, keepdims=True)
-        self._is_rare, self._lowest_prior = (odds <= _RARE).any(axis=0), priors.min(axis=0)
-        self._is_protected = self._declared | self._is_rare
+        is_rare = (priors <= priors.max(axis=1, keepdims=True) + _RARE).any(axis=0)
+        self._protected, self._lowest_prior = self._declared | is_rare, priors.min(axis=0)
 
     def withheld(
-        self, degrees: np.ndarray, weighed: Fusion, trusted: Fusion, given: Fusion
+        self,
+        degrees: np.ndarray,
+        weighed: Fusion,
+        weigh: Callable[[np.ndarray], Fusion],
+        given: Fusion,
     ) -> np.ndarray:
         """Return bool (rows, 1), or with several labels (rows, classes): where the rule would act
         on `weighed`, but may not.
@@ -61,20 +67,25 @@ class Veto:
         Parameters
         ----------
         degrees : int (rows, signals), of doubt; 0 where a signal is missing anyway
-        weighed : with far outputs pulled in, and each quality times its degree's `WEIGHTS`
-        trusted : without any doubted signal
-        given : with every output as it came
+        weighed : what `weigh` gives for `WEIGHTS`
+        weigh : fuses with far outputs pulled in, and each quality times its degree's weight
+        given : the fusion of every output as it came
         """
         is_true, acts = self._answer(weighed)
 
         def differs(other: Fusion) -> np.ndarray:
             found, also_acts = self._answer(other)
-            changed = found != is_true
-            return ~also_acts | (changed if self._fuser.multi_label else _any(changed))
+            return ~also_acts | self._by_answer(found != is_true)
 
-        is_used = _any((degrees == FAR) | (degrees == SUSPECT))
-        is_heard = is_used | _any(degrees == OBJECTING) | self._protects(is_true, weighed, given)
-        return acts & ((is_used & differs(trusted)) | (is_heard & differs(given)))
+        is_used = _any((degrees == UNCONFIRMED) | (degrees == SUSPECT))
+        is_heard = is_used | _any(degrees == OBJECTING)
+        is_protected = self._protects(is_true, given.scores)
+        # The doubted signals object by speaking strongly for another answer, or by tipping it.
+        own = self._against(is_true, weigh(1 - _IF_TRUSTED).scores - self._fuser.log_prior)
+        objects = self._by_answer((is_heard | is_protected) & (own > _STRONG))
+        is_raised = self._against(is_true, given.scores - weighed.scores) > 0
+        tips = (is_heard | self._by_answer(is_protected & is_raised)) & differs(given)
+        return acts & (objects | tips | (is_used & differs(weigh(_IF_TRUSTED))))
 
     def _answer(self, fusion: Fusion) -> tuple[np.ndarray, np.ndarray]:
         """Return which classes the rule takes to be true, and where it acts."""
@@ -85,16 +96,23 @@ class Veto:
         labels, _, codes = self._policy.judge(self._fuser.probabilities(scores), scores, trust)
         return labels[:, None] == np.arange(self._fuser.n_classes), codes[:, None] == ACT
 
-    def _protects(self, is_true: np.ndarray, weighed: Fusion, given: Fusion) -> np.ndarray:
-        """Mark where the dropped signals speak for a protected class that the others deny."""
-        gain = given.scores - weighed.scores
+    def _against(self, is_true: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        """Return (rows, classes): how far evidence favours each alternative over the answer."""
+        if self._fuser.multi_label:
+            return np.where(is_true, -evidence, evidence)
+        return evidence - (evidence * is_true).sum(axis=1, keepdims=True)
+
+    def _protects(self, is_true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return bool (rows, classes): the alternatives for which even a dropped signal speaks."""
         if self._fuser.multi_label:  # a declared class's false alarm may be costly too
-            return np.where(is_true, (gain < 0) & self._declared, (gain > 0) & self._is_protected)
-        is_raised = gain > (gain * is_true).sum(axis=1, keepdims=True)
-        others = np.where(is_true, np.float32(-np.inf), log_softmax(given.scores))
+            return ~is_true | self._declared
         # A rare class must also matter: noise raises one or another of them on every row.
+        others = np.where(is_true, np.float32(-np.inf), log_softmax(scores))
         matters = (others >= self._lowest_prior) | (others == others.max(axis=1, keepdims=True))
-        return _any(is_raised & (self._declared | (self._is_rare & matters)))
+        return self._declared | (self._protected & matters)
+
+    def _by_answer(self, marks: np.ndarray) -> np.ndarray:
+        return marks if self._fuser.multi_label else _any(marks)
 
 
 def overruled(verdicts: np.ndarray | np.uint8, withheld: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from edgefuse.fusion.shapes import is_real, need
 
 UNBOUNDED = 1e19
 INPUT_PROBLEMS = (reasons.FLAT, reasons.FAR, reasons.NOISY)
+_MOST_SHIFT = 100  # times the widest gap
 _MOST_CHANNELS = 16
 _MOST_FEATURES = 64  # up to here each value of a vector has a range of its own
 _FEWEST_STEPS = 16  # from here an axis is a series, which has a level and a roughness
@@ -55,8 +56,11 @@ class OutputRange:
         least, most = x.min(axis=-1, keepdims=True), x.max(axis=-1, keepdims=True)
         if self.is_log_odds:
             gap = most - least
-            far = gap > np.float32(self._widest)
-            edge = x * (np.float32(self.high - self.low) / np.maximum(gap, np.float32(1e-20)))
+            # No shift changes a softmax, but a vast one is an error code, and drowns the gaps.
+            largest = np.float32(abs(self.low + self.high) + _MOST_SHIFT * self._widest)
+            far = (gap > np.float32(self._widest)) | (np.maximum(most, -least) > largest)
+            span = np.float32(self.high - self.low)
+            edge = (x - x[..., :1]) * (span / np.maximum(gap, span))
         else:
             low, high = np.float32(self.low - self.slack), np.float32(self.high + self.slack)
             far = (least < low) | (most > high)
@@ -80,7 +84,7 @@ class Gauge:
 
     Attributes
     ----------
-    n_values, n_channels : the measures are the values, then the levels, then the roughnesses
+    n_values, n_channels : the measures are the values, the levels, their mean, and the roughnesses
     sample : the index that thins one input to what is measured
     """
 
@@ -103,6 +107,8 @@ class Gauge:
         self._order = None if order == sorted(order) else (0, *(a + 1 for a in order))
         n_steps = math.prod(len(range(0, shape[a], stride)) for a in along)
         self._mean = np.full(n_steps, 1 / n_steps, np.float32)
+        each = np.eye(max(self.n_channels, 1), dtype=np.float32)
+        self._with_mean = np.hstack((each, each.mean(axis=1, keepdims=True)))
 
     def measure(self, x: np.ndarray) -> np.ndarray:
         """Return float32 (rows, measures) for sampled inputs, float32 (rows, ...)."""
@@ -112,7 +118,7 @@ class Gauge:
         series = series.reshape(len(x), -1, self.n_channels)
         steps = series[:, 1:] - series[:, :-1]
         steps *= steps
-        parts = [self._mean @ (series * series), self._mean[1:] @ steps]
+        parts = [self._mean @ (series * series) @ self._with_mean, self._mean[1:] @ steps]
         return np.concatenate([x.reshape(len(x), -1), *parts] if self.n_values else parts, axis=1)
 
 

@@ -36,4 +36,4 @@ def suspect(sensor: str, problem: str) -> str:
 
 def unclear(sensors: list[str]) -> str:
     """Return the alarm for sensors that disagree, when nothing shows which is wrong."""
-    return f"{SUSPECT}: {' and '.join(sensors)} no longer agree, so one is wrong. Check both"
+    return f"{SUSPECT}: {' and '.join(sensors)} no longer agree, so one is wrong. Check each"

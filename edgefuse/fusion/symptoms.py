@@ -10,6 +10,7 @@ _BROAD = 10.0  # nats against a part, without the classes on which it did worst
 _FORGETTING = 0.03  # of a case, in a step of wholly new rows
 _ODD_SHARE, _ODD_STEPS = 0.25, 2  # of odd readings, in steps running, to raise an alarm
 _LONG_IDLE_STEPS = 8  # until then it may be a slow sensor on its first reading
+_STALE_STEPS = 16  # from here, a signal that never repeated itself in fitting needs confirming
 _FADING = 0.8  # of a signal's usual wait, in each step in which it moves
 
 
@@ -20,14 +21,15 @@ class Pace:
     """
 
     def __init__(self, panel: Panel) -> None:
-        self._panel = panel
+        self._panel, self._numeric = panel, np.flatnonzero(panel.is_numeric).tolist()
+        self._varying = np.flatnonzero(~panel.repeats).tolist()
         self._idle, self._usual = [0] * len(panel.names), [0.0] * len(panel.names)  # in steps
 
     def add(self, found: Comparison, first: int, end: int) -> None:
         """Count the steps from `first` to `end`."""
         moved, seen = found.moved[:, first:end].tolist(), found.seen[:, first:end].tolist()
         others = [any(step) for step in zip(*moved, strict=True)]
-        for s in self._panel.varying:
+        for s in self._numeric:
             idle, usual = self._idle[s], self._usual[s]
             if idle or usual or moved[s] != seen[s]:
                 for has_moved, is_seen, any_moved in zip(moved[s], seen[s], others, strict=True):
@@ -39,14 +41,33 @@ class Pace:
 
     def frozen(self) -> np.ndarray:
         """Return bool (parts,): those that have waited unusually long."""
-        return self._panel.all_of(np.array(self._idle) > 2 * np.array(self._usual))
+        return self._panel.all_of(
+            np.array(self._idle) > 2 * np.array(self._usual), self._panel.is_numeric
+        )
+
+    def stale(self) -> list[int]:
+        """Return the signals that have waited so long that they may be frozen, agree or not."""
+        return [s for s in self._varying if self._steps_left(s) <= 0]
+
+    def steps_before_stale(self, found: Comparison, first: int) -> int:
+        """Return how many steps from `first` can pass with none turning stale."""
+        is_idle = (found.seen[:, first:] & ~found.moved[:, first:]).any(axis=1).tolist()
+        left = [min(self._steps_left(s), _STALE_STEPS) - 1 for s in self._varying if is_idle[s]]
+        return max(min(left, default=found.seen.shape[1]), 0)
 
     def slow(self) -> np.ndarray:
         """Return bool (parts,): those that are known to wait."""
-        return self._panel.all_of(np.array(self._usual) > 0)
+        return self._panel.all_of(np.array(self._usual) > 0, ~self._panel.repeats)
 
     def is_long_idle(self, part: int) -> bool:
-        return bool(self._panel.all_of(np.array(self._idle) >= _LONG_IDLE_STEPS)[part])
+        return bool(
+            self._panel.all_of(np.array(self._idle) >= _LONG_IDLE_STEPS, self._panel.is_numeric)[
+                part
+            ]
+        )
+
+    def _steps_left(self, signal: int) -> int:
+        return max(_STALE_STEPS, int(2 * self._usual[signal]) + 1) - self._idle[signal]
 
 
 class Streaks:
@@ -80,7 +101,7 @@ class Streaks:
             self._running.get(s, (0, ""))[1] == why
             for s, why in enumerate(self._panel.far_problems)
         ]
-        return self._panel.all_of(np.array(far), but_repeaters=False)
+        return self._panel.all_of(np.array(far))
 
 
 class Case:
@@ -110,9 +131,9 @@ class Case:
         against = self._against[part, : self._panel.n_classes + self._panel.multi_label]
         return bool(np.sort(against)[:-n_spared].sum() > _BROAD)
 
-    def has_varied(self, part: int) -> bool:
-        """Whether its witnesses have named more than one class, and not just by a slip."""
-        return bool(self._rows[part].max() < 0.9 * self._rows[part].sum())
+    def sameness(self) -> np.ndarray:
+        """Return (parts,): the share of rows on which its witnesses named their usual class."""
+        return self._rows.max(axis=1) / np.maximum(self._rows.sum(axis=1), 1e-9)
 
     def discord_among(self, signals: np.ndarray) -> float:
         """Return the evidence that some signals, bool (signals,), disagree among themselves."""

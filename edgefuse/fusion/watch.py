@@ -9,7 +9,7 @@ import numpy as np
 
 from edgefuse.fusion import reasons
 from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel, any_by_step, by_step, cusum
-from edgefuse.fusion.doubt import DROPPED, OBJECTING, SUSPECT
+from edgefuse.fusion.doubt import DROPPED, OBJECTING, SUSPECT, UNCONFIRMED
 from edgefuse.fusion.symptoms import Case, Pace, Streaks
 
 # Levels of a part's sum of discord, in nats.
@@ -18,6 +18,7 @@ DISCOUNT = 8.0
 CONVICT = 20.0
 _CEILING = 30.0  # so that recovery takes no longer after a day's fault than after a minute's
 _LEAD = 4.0  # over the next part, to be singled out
+_ONE_CLASS, _MIXED = 0.9, 0.7  # of `Case.sameness`: over the first is a run, under the second not
 # While all is calm the verdict is renewed once in this many steps, which saves time. A sensor may
 # be broken from the start, so each of the first few gets a look.
 _CALM_STEPS = 4
@@ -64,7 +65,9 @@ class Watch:
 
     def follow(self, opinions: Opinions) -> int:
         """Take whole steps of rows, up to the first change of verdict. Return how many rows."""
-        found = self._panel.compare(opinions, self._last)
+        dropped = np.zeros(len(self._last), bool)
+        dropped[list(self.verdict.problems)] = True
+        found = self._panel.compare(opinions, self._last, dropped)
         pairs = by_step(found.discord)
         n_steps, before, step = pairs.shape[1], self.verdict, 0
         is_odd = None
@@ -95,6 +98,7 @@ class Watch:
         if is_odd is not None:
             eventful |= is_odd[first:]
         n_steps = [*eventful.tolist(), True].index(True)
+        n_steps = min(n_steps, self._pace.steps_before_stale(found, first))
         if n_steps:
             self._sums, self._n_steps = sums[:, n_steps - 1], self._n_steps + n_steps
             self._pace.add(found, first, first + n_steps)
@@ -114,7 +118,9 @@ class Watch:
                 self._choose_witnesses()
         if self._sums.max(initial=0) < ALERT:
             self._case = None
-            return self._verdict([], []) if self._streaks.are_running else CALM
+            return (
+                self._verdict([], []) if self._streaks.are_running or self._pace.stale() else CALM
+            )
         self._case = self._case or Case(self._panel)
         self._case.add(found, rows, pairs, self._weights)
         return self._verdict(*self._judge(self._case, is_frozen))
@@ -124,7 +130,10 @@ class Watch:
         alarm although it is not clear which is at fault.
         """
         sums, is_far, is_slow = self._sums, self._streaks.far(), self._pace.slow()
-        is_free = ~self._marked(self._convicted)
+        is_free, sameness = ~self._marked(self._convicted), case.sameness()
+        has_varied = sameness < _ONE_CLASS
+        # A signal that repeats itself by nature may do so for as long as the class stays the same.
+        is_frozen = is_frozen & (has_varied | ~self._panel.all_of(self._panel.repeats))
         suspect = is_free & (sums > DISCOUNT)
         # Repeats and odd values prove no disagreement, but they show whose fault one is.
         if is_plain := bool((suspect & (is_frozen | is_far)).any()):
@@ -135,19 +144,18 @@ class Watch:
         among_rest = case.discord_among(~self._panel.members[~is_free | suspect].any(axis=0))
         if accused and not is_plain and among_rest > DISCOUNT:
             return np.flatnonzero(is_free).tolist(), []  # the witnesses are no better: all is new
-        strong = [
-            part
-            for part in accused
-            if sums[part] > CONVICT
-            and (is_frozen[part] or (case.is_broad(part) and not is_slow[part]))
-        ]
+        proven = [p for p in accused if sums[p] > CONVICT and (is_frozen[p] or not is_slow[p])]
+        strong = [part for part in proven if is_frozen[part] or case.is_broad(part)]
         if not (is_plain or (len(accused) == 1 and among_rest <= 0)):
-            strong, unclear = [], strong if len(accused) == len(strong) == 2 else []
-        else:
-            unclear = []
+            strong = []
+        is_lasting = len(proven) == len(accused) > 1 and not strong and has_varied[accused].any()
         for part in [*self._convicted, *strong]:
-            # A long run of one class, that only this sensor sees, would look just the same.
-            is_proven = case.is_broad(part) or (not is_far[part] and case.has_varied(part))
+            # A run of one class, that only this sensor sees, would look just the same. With two
+            # classes, so would any mixture.
+            is_shown = (is_frozen[part] and not is_far[part]) or (
+                case.is_broad(part) and self._panel.n_classes > 2
+            )
+            is_proven = self._panel.multi_label or (is_shown and sameness[part] < _MIXED)
             was_proven = self._convicted.get(part, (OBJECTING,))[0] == DROPPED
             problem = reasons.FAR_OUTPUT if is_far[part] else reasons.AT_ODDS
             self._convicted[part] = (
@@ -157,18 +165,20 @@ class Watch:
         if strong:
             self._sums = sums * self._marked(self._convicted)  # the rest was the culprit's doing
             self._choose_witnesses()
-        return [part for part in accused if part not in strong], unclear
+        return [part for part in accused if part not in strong], accused if is_lasting else []
 
     def _verdict(self, suspects: list[int], unclear: list[int]) -> Verdict:
         panel, problems, alarms = self._panel, {}, {}
-        doubts = dict.fromkeys(self._signals_of(suspects), SUSPECT)
+        doubts = dict.fromkeys(self._pace.stale(), UNCONFIRMED)
+        doubts |= dict.fromkeys(self._signals_of(suspects), SUSPECT)
         for s in self._signals_of(unclear):
             alarms[s] = reasons.unclear([panel.parts[part] for part in unclear])
         for s, problem in self._streaks.lasting().items():
             alarms[s] = problem
             if problem == panel.far_problems[s]:
                 doubts[s], problems[s] = OBJECTING, problem
-        for part, (degree, problem) in self._convicted.items():
+        # A whole sensor goes last, so that it is named in place of its models.
+        for part, (degree, problem) in sorted(self._convicted.items(), reverse=True):
             for s in self._signals_of([part]):
                 doubts[s], problems[s] = degree, reasons.suspect(panel.parts[part], problem)
                 if problem != reasons.FROZEN or self._pace.is_long_idle(part):

@@ -19,6 +19,9 @@ class Fused(NamedTuple):
     joined: np.ndarray
     scores: np.ndarray
 
+    def as_block(self) -> doubt.Fusion:
+        return doubt.Fusion(self.scores[None], self.compiled.trust[None])
+
 
 class DoubtedRow:
     """Fuses a row again, with its doubted signals pulled in, discounted or dropped.
@@ -50,23 +53,23 @@ class DoubtedRow:
             if code in scope.input_problems:
                 self.problems[s] = scope.input_problems[code]
         self.outputs = {s: joined[own[s]] for s in self.degrees}
+        self._degrees = np.array([self.degrees.get(s, 0) for s in range(len(scope.names))])
         self.fused = self._weighed(doubt.WEIGHTS) if self.degrees else given
 
     def withheld(self) -> np.ndarray:
         """Return what `Veto.withheld` does, for this one row."""
-        scope = self._given.compiled.scope
-        degrees = np.array([[self.degrees.get(s, 0) for s in range(len(scope.names))]])
-        ways = self.fused, self._weighed(doubt.IF_TRUSTED), self._given
-        fusions = (doubt.Fusion(way.scores[None], way.compiled.trust[None]) for way in ways)
-        return scope.veto.withheld(degrees, *fusions)
+
+        def weigh(weights: np.ndarray) -> doubt.Fusion:
+            return self._weighed(weights).as_block()
+
+        veto, given = self._given.compiled.scope.veto, self._given.as_block()
+        return veto.withheld(self._degrees[None], self.fused.as_block(), weigh, given)
 
     def _weighed(self, weights: np.ndarray) -> Fused:
-        """Fuse with each doubted signal's quality multiplied by the weight for its degree."""
+        """Fuse with each signal's quality multiplied by the weight for its degree."""
         given = self._given.compiled
-        quality, used = given.trust.copy(), given.used
-        for s, degree in self.degrees.items():
-            quality[s] *= weights[degree]
-            used &= ~(int(quality[s] == 0) << s)
+        quality = given.trust * weights.take(self._degrees)
+        used = sum(1 << s for s, q in enumerate(quality.tolist()) if q)
         compiled = given.scope.compile(used, 0, quality)  # nothing is skipped while in doubt
         parts = [self.pulled[self._own[s]] for s in compiled.program.signals]
         joined = np.concatenate(parts or [self.pulled[:0]])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -137,14 +138,16 @@ class DoubtedRows:
         """Return what `Veto.withheld` does, for every row."""
         fuser, is_doubted = parts[0][1].fuser, any_in_row(self.degrees)
         withheld = np.zeros((given.n_rows, fuser.n_classes if fuser.multi_label else 1), bool)
-        ways = self.weighed(given), self.weighed(given, doubt.IF_TRUSTED), given
         for part, scope in parts:
             if len(rows := np.arange(given.n_rows)[part][is_doubted[part]]):
-                fusions = (_fusion(scope, way.take(rows)) for way in ways)
-                withheld[rows] = scope.veto.withheld(self.degrees[rows], *fusions)
+                weigh = partial(self._fusion, scope, given, rows)
+                degrees, weighed = self.degrees[rows], weigh(doubt.WEIGHTS)
+                withheld[rows] = scope.veto.withheld(degrees, weighed, weigh, weigh(None))
         return withheld
 
-
-def _fusion(scope: Scope, outputs: Outputs) -> doubt.Fusion:
-    scores, used = scope.fuser.scores(outputs)
-    return doubt.Fusion(scores, outputs.trust(used))
+    def _fusion(
+        self, scope: Scope, given: Outputs, rows: np.ndarray, weights: np.ndarray | None
+    ) -> doubt.Fusion:
+        outputs = (given if weights is None else self.weighed(given, weights)).take(rows)
+        scores, used = scope.fuser.scores(outputs)
+        return doubt.Fusion(scores, outputs.trust(used))

@@ -17,7 +17,6 @@ from tests.model_makers import onnx_dense, onnx_graph, onnx_throws, tflite_dense
 
 FORMS = ("logits", "probabilities", "scores", "subset", "embedding", "category", "cycle")
 FORMS += ("onnx", "tflite", "throws", "shared")
-# Not the first in every column: float32 could not tell such logits apart.
 EXTREMES = (1e12, np.nan, np.inf, -np.inf, 9999.0, -9999.0, 9.97e36, 1e300, 0.0)
 N_ROWS, N_TRIED = 240, 60
 
@@ -61,7 +60,7 @@ def drawn_problem(seed, folder):
         x = rows[name] = data[name][:N_TRIED].astype(float)
         for row in np.flatnonzero(rng.random(N_TRIED) < 0.35):
             whole = x.ndim == 1 or rng.random() < 0.5
-            x[row if whole else (row, rng.integers(x.shape[1]))] = rng.choice(EXTREMES[whole:])
+            x[row if whole else (row, rng.integers(x.shape[1]))] = rng.choice(EXTREMES)
     for name in rng.choice(list(config["signals"]), 2, replace=False):
         rows[f"{name}.quality"] = rng.choice([0, 0.3, 1, 1, np.nan], N_TRIED)
     if rng.random() < 0.3:
@@ -86,7 +85,7 @@ def as_json(row):
 
 
 def ran(*arguments, stdin=None):
-    done = CliRunner().invoke(cli, ["run", *map(str, arguments)], input=stdin)
+    done = CliRunner().invoke(cli, ["run", "--no-watch", *map(str, arguments)], input=stdin)
     assert done.exit_code == 0, (done.output, done.exception)
     return list(map(json.loads, done.stdout.splitlines()))
 
@@ -120,7 +119,7 @@ def test_every_path_gives_the_same_decision(seed, tmp_path):
         with edgefuse.load(path) as runtime:
             return runtime.decide(row).to_dict()
 
-    warm, rig = edgefuse.load(path), Rig(edgefuse.load(path))
+    warm, rig = edgefuse.load(path, watch=False), Rig(edgefuse.load(path, watch=False))
     expected = [warm.decide(row).to_dict() for row in rows]
     assert {record.get("task") for record in expected} == {None, "unlock"}
     assert len({str(record["missing"]) for record in expected}) > 3
