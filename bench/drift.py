@@ -1,10 +1,13 @@
-"""The drift alarm beside MAPIE's risk monitor, and recalibration on months of real drift."""
+"""The drift alarm beside MAPIE's, on a line with rare defects, and after real drift."""
+
+import itertools
 
 import numpy as np
 
 import edgefuse
 from bench.common import public_data, table
-from edgefuse.field.monitor.claims import ConfidenceTest
+from edgefuse.field.log.feedback import Outcome, record_outcomes
+from edgefuse.field.monitor.confidence import ConfidenceTest
 
 
 def labels_until_alarm(confidence, right):
@@ -23,6 +26,65 @@ def jump(seed):
     """3,000 labels at 3% error and then 20%, all claimed at 97%."""
     errors = np.repeat([0.03, 0.2], [3000, 5000])
     return np.full(len(errors), 0.97), np.random.default_rng(seed).random(len(errors)) > errors
+
+
+RULES = {
+    "max_miss": {"threshold": 0.9, "max_miss": {"defect": 0.05}},
+    "costs": {"costs": {"ask": 1, "mistakes": {"defect": {"good": 500}}, "other": 5}},
+    "default": {},
+}
+
+
+def parts(n_rows, seed, defect_share=0.005, blind_from=None, blind_score=0.0):
+    """A line whose camera sets defects 4 standard deviations apart, until it goes blind.
+
+    It then scores every part around `blind_score`: 0 is like a good one, and 2 is halfway.
+    """
+    rng = np.random.default_rng(seed)
+    label = (rng.random(n_rows) < defect_share).astype(int)
+    camera = 4.0 * label + rng.normal(size=n_rows)
+    if blind_from is not None:
+        camera[blind_from:] = rng.normal(
+            blind_score, 0.1 if blind_score else 1, n_rows - blind_from
+        )
+    return {"camera": camera, "label": label}
+
+
+def fitted_line(rule, seed):
+    """Fit on 1,000 parts enriched to 30% defects, with the true share declared."""
+    config = {"classes": ["good", "defect"], "signals": {"camera": "scores"}}
+    config |= {"prior": [0.995, 0.005], "decision": RULES[rule]}
+    return edgefuse.fit(config, parts(1000, [seed, 0], 0.3))
+
+
+def monitored(artifact, rows, log):
+    """Decide on the rows, give every one its true label, and return the monitor's result."""
+    with edgefuse.load(artifact, log=log) as runtime:
+        ids = runtime.decide_batch(rows).ids.tolist()
+    truth = np.array(runtime.classes)[rows["label"]].tolist()
+    record_outcomes(log, (Outcome(id, "corrected", k) for id, k in zip(ids, truth, strict=True)))
+    return edgefuse.monitor(log).sites["default"]
+
+
+def defects_until_alarm(artifact, seed, log, n_healthy=6000, blind_score=0.0):
+    """Return how many defects were labelled between the camera going blind and the first alarm."""
+    rows = parts(n_healthy + 7000, [seed, 1], blind_from=n_healthy, blind_score=blind_score)
+    at_id = min((alarm.at_id for alarm in monitored(artifact, rows, log).alarms), default=None)
+    return np.inf if at_id is None else rows["label"][n_healthy:at_id].sum()
+
+
+def _line(folder, n_runs=20):
+    logs, rows = (folder / f"{i}.db" for i in itertools.count()), []
+    for rule in RULES:
+        fits = list(enumerate(fitted_line(rule, seed) for seed in range(n_runs)))
+        delays = [defects_until_alarm(one, seed, next(logs)) for seed, one in fits]
+        false = sum(monitored(one, parts(20_000, [s, 2]), next(logs)).drifting for s, one in fits)
+        rows.append((rule, f"{np.median(delays):g}", max(delays), f"{false} of {n_runs}"))
+    table(
+        f"Labelled defects to catch a blind camera at 0.5% defects, {n_runs} fits",
+        ["Rule", "Median", "Worst", "False alarms in 20,000 parts"],
+        rows,
+    )
 
 
 def recalibrated(folder, site, seed):
@@ -69,6 +131,7 @@ def run(folder):
         for gap in (0, 0.03)
     )
     table("False alarms in 100 runs of 100,000 labels", ["True gap", "Alarms"], rows)
+    _line(folder)
     if (data := public_data()) is not None:
         found = {
             s: np.array([recalibrated(data / "problems/gas", s, seed) for seed in range(10)]).T

@@ -221,7 +221,7 @@ function answer(label, enrol = false, shown = label) {
   return alone(async () => {
     if (enrol) say("Enrolling…");
     await request(`answers/${question.id}`, "PUT", { label, enrol });
-    say(`${question.id}: ${shown}${enrol ? ", added to the gallery" : ""}`);
+    say(`${question.id}: ${shown}${enrol ? ", enrolled. Reload the service to use it." : ""}`);
     if (enrol) queue = []; // the waiting ones lack the new name
     moveOn(question, true);
   });

@@ -1,0 +1,154 @@
+"""The rates of failure that a rule promises, and those that each class should keep to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgefuse.artifact.contents import most_specific
+from edgefuse.field.log.entries import Entries
+from edgefuse.field.log.reviewed import Stream
+from edgefuse.field.monitor.alarm import Test
+from edgefuse.field.monitor.confidence import tolerated
+from edgefuse.fusion import reasons
+from edgefuse.fusion.outputs import any_in_row
+from edgefuse.fusion.spread import CLEAR_EVIDENCE, odds_ratios
+
+_PROMISE_STAKE, _CLASS_STAKE = 0.15, 0.15  # of the false alarms
+_MISS_TOLERANCE, _MISTAKE_TOLERANCE = 0.1, 0.05
+_RULED_OUT = 0.1  # Markov's inequality: at most this share of a class has its odds cut so far
+
+
+class Labelled(NamedTuple):
+    """A fair sample of one stream's rows. Arrays are (rows,), or (rows, classes) from `judged`.
+
+    Attributes
+    ----------
+    weights : at most 1, under which actions and questions are sampled alike
+    is_checked : by a person; any other row is presumed right
+    is_scored : whether `right` is known
+    is_fresh : neither tested before nor a repeat of the row before
+    judged, wrong : the yes or no answers that can be judged, and those that were wrong
+    cases : where a class was true, and the row is fresh or the row before was not of that class
+    missed : where a no was acted on
+    """
+
+    entries: Entries
+    stream: Stream
+    ids: np.ndarray
+    weights: np.ndarray
+    confidence: np.ndarray
+    right: np.ndarray
+    is_checked: np.ndarray
+    is_scored: np.ndarray
+    is_fresh: np.ndarray
+    judged: np.ndarray
+    wrong: np.ndarray
+    cases: np.ndarray
+    missed: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        entries: Entries,
+        stream: Stream,
+        rows: np.ndarray,
+        weights: np.ndarray,
+        is_new: np.ndarray,
+        is_repeat: np.ndarray,
+    ) -> Labelled:
+        """`rows` are the entries' places in the stream."""
+        said, is_checked = entries.said, stream.checked[rows]
+        right, is_scored = stream.right[rows] | ~is_checked, stream.has_label[rows]
+        truth = np.where(is_checked[:, None], entries.truth, said)
+        judged, wrong = said, said & ~right[:, None]
+        if entries.description.config.multi_label:  # a bare stop does not say which was wrong
+            judged, wrong = ~np.isnan(truth), said != truth
+            is_scored = is_scored & judged.any(axis=1)
+        is_true, is_fresh = truth == 1, is_new & ~is_repeat
+        cases = is_true & is_new[:, None] & ~(is_repeat[:, None] & np.roll(is_true, 1, axis=0))
+        return cls(
+            entries,
+            stream,
+            stream.ids[rows],
+            weights,
+            stream.confidence[rows],
+            right,
+            is_checked,
+            is_scored,
+            is_fresh,
+            judged & is_fresh[:, None],
+            wrong,
+            cases,
+            entries.acted & ~said,
+        )
+
+
+class Rate(NamedTuple):
+    """The claim that each of the rows `own` has `failed` with a chance of `claimed` at most.
+
+    The first two are bool (rows,). `claimed`, `slack` and `weights` are numbers, or (rows,).
+    """
+
+    own: np.ndarray
+    failed: np.ndarray
+    claimed: Any
+    test: Test
+    label: str | None
+    stake: float
+    weights: Any = 1.0
+    slack: Any = 0.0
+    variant: str = ""
+
+    @property
+    def half_labels(self) -> int:
+        """For `Bets`. A test of misses sees only one class's cases, which may be few."""
+        return 100 if self.test in ("max_miss", "missed") else 1000
+
+
+def promised_rates(rows: Labelled) -> Iterator[Rate]:
+    """Yield the rule's `max_error` and `max_miss`."""
+    description = rows.entries.description
+    config, index = description.config, description.class_index
+    rule, errors = description.rule(rows.stream.task), dict[Any, float]()
+    if isinstance(rule.max_error, dict):
+        errors = rule.max_error
+    elif rule.max_error is not None:
+        errors = dict.fromkeys(config.classes if config.multi_label else [None], rule.max_error)
+    stake = _PROMISE_STAKE / max(len(errors) + len(rule.max_miss), 1)
+    # With several labels, a row that asks about one class still acts on the others.
+    actions, weights = rows.entries.acted & rows.judged, rows.weights if config.multi_label else 1
+    for name, limit in errors.items():
+        columns = slice(None) if name is None else [index[name]]
+        own, failed = (any_in_row(x[:, columns]) for x in (actions, rows.wrong))
+        yield Rate(own, failed, limit, "max_error", name, stake, weights)
+    for name, limit in rule.max_miss.items():
+        own, failed = rows.cases[:, index[name]], rows.missed[:, index[name]]
+        yield Rate(own, failed, limit, "max_miss", name, stake, rows.weights)
+
+
+def class_rates(rows: Labelled) -> Iterator[Rate]:
+    """Yield what holds of each class while the calibration does, whatever the rule."""
+    entries, description = rows.entries, rows.entries.description
+    classes, probabilities = description.config.classes, entries.probabilities
+    stake, claims = _CLASS_STAKE / 3 / len(classes), entries.said & rows.judged
+    for k in np.flatnonzero(claims.any(axis=0)).tolist():
+        claimed = 1 - probabilities[:, k]
+        slack = tolerated(probabilities[:, k])[1] - claimed + _MISTAKE_TOLERANCE
+        yield Rate(claims[:, k], rows.wrong[:, k], claimed, "mistaken", classes[k], stake, 1, slack)
+
+    correction = most_specific(description.corrections, rows.stream.site, rows.stream.task)
+    evidence = odds_ratios(probabilities, (correction or description.fuser).prior)
+    excused = entries.is_missing(reasons.SKIPPED) | entries.is_missing(reasons.SUSPECT)
+    has_every_signal = (excused == entries.is_missing()).all(axis=1)
+    for k in np.flatnonzero(rows.cases.any(axis=0)).tolist():
+        own, failed = rows.cases[:, k], rows.missed[:, k] & (evidence[:, k] <= _RULED_OUT)
+        yield Rate(own, failed, _RULED_OUT, "missed", classes[k], stake, rows.weights)
+        # A sensor that has gone blind may instead say nothing at all, and leave the prior to act.
+        if correction is None and classes[k] in description.overlooked:
+            failed = rows.missed[:, k] & (evidence[:, k] < CLEAR_EVIDENCE)
+            limit = description.overlooked[classes[k]] + _MISS_TOLERANCE
+            own = own & has_every_signal
+            yield Rate(own, failed, limit, "missed", classes[k], stake, rows.weights, 0, "unseen")
