@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,18 +23,21 @@ from edgefuse.data.times import looks_like_days
 from edgefuse.errors import DataError
 
 
-def read_data(source: Any, config: Config, *, labelled: bool = False) -> Dataset:
+def read_data(
+    source: Any, config: Config, *, labelled: bool = False, others: tuple[str, ...] = ()
+) -> Dataset:
     """Read an `.npz`, CSV or JSON Lines file, a folder, a mapping of columns, or a data frame.
 
     With `labelled`, a label column is required. Without it, labels that cannot be read are left
-    out and are no error.
+    out and are no error. A label may also be one of `others`, which count on from the classes.
     """
     if isinstance(source, Dataset):
         if labelled and source.labels is None:
             raise DataError(f"{source.source} has no labels. Give each row's true class.")
         return source
     fields = Fields.of(config)
-    data = to_dataset(read_table(source, fields), fields, config, labelled)
+    wider = replace(config, classes=config.classes + others)
+    data = to_dataset(read_table(source, fields), fields, wider, labelled)
     if config.has_history and data.unit == "line" and looks_like_days(data.time):
         raise DataError(
             f"{data.source}, column 'time': these could be seconds, or a spreadsheet's day "

@@ -8,12 +8,12 @@ import numpy as np
 
 from edgefuse.config.spec import Costs, DecisionSpec
 from edgefuse.evaluation.answers import ACTIONS, Answers, split_by, split_by_name
-from edgefuse.evaluation.intervals import widening
+from edgefuse.evaluation.intervals import ALL, Among, widening
 from edgefuse.evaluation.result import Actions, Mistake, Promise
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fitting.rows import worst_group
 
 _MOST_MISTAKES, _MOST_CLASSES = 10, 100
+_STEPS = 100_000
 ROUND_THRESHOLDS = (0.999, 0.99, 0.95, 0.9, 0.8, 0.6, 0.0)
 
 
@@ -21,8 +21,11 @@ def summarise_actions(trial: Trial, answers: Answers) -> Actions:
     truth, acted, resampler = answers.truth, answers.acted, answers.truth.resampler
     error, interval = resampler.rate(~answers.right, acted) if acted.any() else (None, None)
     worst, costs = None, answer_costs(trial, answers)
-    if truth.groups is not None and acted.any():
-        worst = worst_group(truth.pick(truth.groups)[acted], ~answers.right[acted])
+    if trial.rows.group is not None and truth.clusters is not None and acted.any():
+        names = truth.pick(trial.rows.group)
+        n_acted, n_wrong = (np.bincount(truth.clusters, x) for x in (acted, answers.acted_wrongly))
+        rates = (n_wrong / np.maximum(n_acted, 1))[truth.clusters] * (names != "")
+        worst = str(names[rates.argmax()]), float(rates.max())
     return Actions(
         trial.artifact.calibration(trial.site, trial.task)[1].summary,
         {name: resampler.average(answers.actions == code) for code, name in enumerate(ACTIONS)},
@@ -50,7 +53,7 @@ def answer_costs(
     return found
 
 
-def confusion_matrix(answers: Answers, among: np.ndarray) -> list[list[int]] | None:
+def confusion_matrix(answers: Answers, among: Among = ALL) -> list[list[int]] | None:
     """Count rows by true class, then by label, with abstentions last."""
     n_classes = answers.table.shape[1]
     if answers.truth.columns is not None or n_classes > _MOST_CLASSES:
@@ -145,22 +148,26 @@ def _limits(
     """Yield each limit's name, its value, and bool (answers,): those whose errors it bounds."""
     truth, by_class = answers.truth, rule.max_error
     for name, limit in rule.max_miss.items():
-        yield f"max_miss for {name!r}", limit, truth.classes == classes.index(name)
+        yield f"escapes of {name!r} (max_miss)", limit, truth.classes == classes.index(name)
     if by_class is None:
         return
     if not isinstance(by_class, dict):
         if truth.columns is None:
-            yield "max_error", by_class, answers.acted
+            yield "wrong actions (max_error)", by_class, answers.acted
             return
         by_class = dict.fromkeys(classes[:_MOST_CLASSES], by_class)
     for name, limit in by_class.items():
         k = classes.index(name)
         if truth.columns is None:
-            yield f"max_error for {name!r}", limit, answers.acted & (answers.labels == k)
+            yield (
+                f"wrong actions as {name!r} (max_error)",
+                limit,
+                answers.acted & (answers.labels == k),
+            )
             continue
         for label, word in enumerate(("no", "yes")):
             among = answers.acted & (truth.columns == k) & (answers.labels == label)
-            yield f"max_error for {word} to {name!r}", limit, among
+            yield f"a wrong {word} to {name!r} (max_error)", limit, among
 
 
 def _threshold_curve(answers: Answers) -> list[tuple[float, float, float]]:
@@ -168,13 +175,16 @@ def _threshold_curve(answers: Answers) -> list[tuple[float, float, float]]:
     labelled, weights = np.flatnonzero(answers.labels >= 0), answers.truth.weights
     if not len(labelled):
         return []
-    levels, index = np.unique(-answers.confidence[labelled], return_inverse=True)
+    # Confidence is rounded down to five places, which spares sorting the rows.
+    levels = np.arange(-_STEPS, 1) / _STEPS
+    index = _STEPS - (answers.confidence[labelled] * _STEPS).astype(np.intp)
     mass, errors = (
-        np.bincount(index, (weights * x)[labelled]).cumsum() for x in (1, ~answers.right)
+        np.bincount(index, (weights * x)[labelled], len(levels)).cumsum()
+        for x in (1, ~answers.right)
     )
     # Where mistakes are rare, even steps in the share acted on would pass over all of them.
     steps = [np.searchsorted(x, np.linspace(0, x[-1], 50)) for x in (mass, errors)]
     round_ones = np.searchsorted(levels, np.negative(ROUND_THRESHOLDS), "right") - 1
-    kept = np.unique(np.concatenate((*steps, round_ones.clip(0))))
-    columns = (-levels, mass / weights.sum(), errors / mass)
+    kept = np.unique(np.concatenate((*steps, round_ones)).clip(index.min(), index.max()))
+    columns = (-levels, mass / weights.sum(), errors / np.maximum(mass, 1e-300))
     return list(zip(*(column[kept].tolist() for column in columns), strict=True))

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from edgefuse import metrics
-from edgefuse.evaluation.intervals import Resampler
+from edgefuse.evaluation.intervals import ALL, Among, Resampler
 from edgefuse.fitting.rows import group_indexes
+from edgefuse.fusion.rule import row_argmax
 from edgefuse.runtime import Batch
 
 ACTIONS = ("act", "ask", "block", "abstain")
@@ -30,7 +31,7 @@ class Truth:
     rows : int (answers,), each one's row in the data
     columns : int (answers,), its class if there are several labels; else None
     values : int (answers,), the true class, or 0 and 1
-    groups : (rows in the data,), or None
+    groups : int (rows in the data,); None unless there are several
     row_weights : (rows in the data,), such as 1 over the chance that a logged row was reviewed
     prior : (classes,), the shares to reweight the answers to; None takes them as they come
     """
@@ -53,7 +54,14 @@ class Truth:
         """Take class indexes (rows,) with -1 for unknown, or 0 and 1 (rows, classes) with NaN."""
         known = np.nonzero(labels >= 0)
         columns = known[1] if labels.ndim == 2 else None
-        return cls(known[0], columns, labels[known].astype(np.intp), groups, row_weights, prior)
+        return cls(
+            known[0],
+            columns,
+            labels[known].astype(np.intp),
+            group_indexes(groups),
+            row_weights,
+            prior,
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,6 +74,8 @@ class Truth:
     def pick(self, table: np.ndarray) -> np.ndarray:
         """Return each answer's entry in an array (rows,), or (rows, classes) for several labels."""
         by_row = self.columns is None or table.ndim == 1
+        if self.columns is None and len(table) == len(self):
+            return table
         return table[self.rows] if by_row else table[self.rows, self.columns]
 
     def table(self, probabilities: np.ndarray) -> np.ndarray:
@@ -73,7 +83,7 @@ class Truth:
         if self.columns is not None:
             yes = self.pick(probabilities)
             return np.column_stack((1 - yes, yes))
-        return probabilities if len(probabilities) == len(self) else probabilities[self.rows]
+        return self.pick(probabilities)
 
     def name(self, classes: tuple[str, ...], answer: int, value: int) -> str:
         """Name one answer's true value or label: a class, or with several labels "no CLASS"."""
@@ -81,12 +91,8 @@ class Truth:
             return ("" if value else "no ") + classes[self.columns[answer]]
         return classes[value] if value >= 0 else "(none)"
 
-    def n_rows(self, among: np.ndarray | slice = slice(None)) -> int:
+    def n_rows(self, among: Among = ALL) -> int:
         return int(np.count_nonzero(np.bincount(self.rows[among])))
-
-    @cached_property
-    def everything(self) -> np.ndarray:
-        return np.ones(len(self), bool)
 
     @cached_property
     def classes(self) -> np.ndarray:
@@ -110,25 +116,26 @@ class Truth:
         return np.where(self.values, yes, 1 - yes) / seen
 
     @cached_property
-    def _group_indexes(self) -> np.ndarray | None:
+    def clusters(self) -> np.ndarray | None:
+        """Int (answers,): each one's group, counted from 0; None unless these have several."""
         if self.groups is None:
             return None
-        rows, index = np.unique(self.rows, return_inverse=True)
-        groups = group_indexes(self.groups[rows])
-        return None if groups is None else groups[index]
+        groups = self.pick(self.groups)
+        numbers = np.cumsum(np.bincount(groups) > 0) - 1
+        return numbers[groups] if numbers.max(initial=0) else None
 
     @property
     def n_groups(self) -> int | None:
-        return None if self._group_indexes is None else int(self._group_indexes.max()) + 1
+        return None if self.clusters is None else int(self.clusters.max()) + 1
 
     @cached_property
     def resampler(self) -> Resampler:
         """It draws whole groups, or else whole rows."""
-        clusters = self._group_indexes
+        clusters = self.clusters
         if clusters is None:
             rank = np.cumsum(np.diff(self.rows, prepend=self.rows[:1]) != 0)
             clusters = np.random.default_rng(0).permutation(self.n_rows())[rank]
-        return Resampler(clusters, self.weights)
+        return Resampler.of(clusters, self.weights)
 
 
 @dataclass
@@ -170,6 +177,11 @@ class Answers:
     @cached_property
     def right(self) -> np.ndarray:
         return self.labels == self.truth.values
+
+    @cached_property
+    def is_likeliest(self) -> np.ndarray:
+        """Whether the truth has the highest probability, whatever label the rule chose."""
+        return row_argmax(self.table) == self.truth.values
 
     @cached_property
     def acted_wrongly(self) -> np.ndarray:

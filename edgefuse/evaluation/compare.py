@@ -166,24 +166,24 @@ def _changed_rows(pair: Pair) -> tuple[int, list[ChangedRow]]:
 
 
 def _changes(old: Answers, new: Answers, costs: list[np.ndarray]) -> Changes:
-    resampler, everything = new.truth.resampler, new.truth.everything
+    resampler = new.truth.resampler
 
-    def change(values: Any, among: Any = (everything, everything)) -> Change:
-        pairs = list(zip(values, among, strict=True))
-        before, after = (resampler.average(*pair) for pair in pairs)
-        draws = np.subtract(*(resampler.resampled(*pair) for pair in pairs))
-        return Change(
-            before, after, after - before, resampler.interval(after - before, draws, -np.inf)
-        )
+    def change(values: Any, over: Any = (resampler, resampler)) -> Change:
+        before, after = (own.means(x) for own, x in zip(over, values, strict=True))
+        rise = after - before
+        return Change(before.item(0), after.item(0), rise.item(0), resampler.interval(rise))
 
-    both_act = old.acted.any() and new.acted.any()
+    error = None
+    if old.acted.any() and new.acted.any():
+        wrong = [~side.right[side.acted] for side in (old, new)]
+        error = change(wrong, [resampler.take(side.acted) for side in (old, new)])
     return Changes(
         new.truth.n_rows(),
         change((old.log_loss, new.log_loss)),
         change((old.right, new.right)),
         change((old.acted, new.acted)),
         change((old.acted_wrongly, new.acted_wrongly)),
-        change((~old.right, ~new.right), (old.acted, new.acted)) if both_act else None,
+        error,
         change(costs) if costs else None,
     )
 
@@ -201,8 +201,9 @@ def _overall_harm(c: Changes) -> Iterator[str]:
     is_sharper = error is not None and loss.fell(margin)
     if error and error.rose((max if is_sharper else min)(_WRONG_POINTS, error.old)):
         yield f"{error.new:.2%} of its actions are wrong, against {error.old:.2%}"
-    if acted.fell(_ACTED_POINTS) and not (is_sharper or (error and error.fell(0))):
-        yield f"it acts on {acted.new:.1%} of rows, against {acted.old:.1%}, and no more safely"
+    is_safer = error is not None and error.fell(0) and acted.new >= acted.old / 2
+    if acted.fell(_ACTED_POINTS) and not (is_sharper or is_safer):
+        yield f"it acts on {acted.new:.1%} of rows, against {acted.old:.1%}"
 
 
 def _local_harm(

@@ -53,29 +53,31 @@ def detect(answers: Answers, classes: list[int]) -> Detection:
     declared = None if (prior := answers.truth.prior) is None else float(prior[classes].sum())
     if answers.truth.columns is not None:
         answers, classes = answers.take(answers.truth.by_column.get(classes[0], np.arange(0))), [1]
-    truth, resampler = answers.truth, answers.truth.resampler
-    is_positive, flagged = np.isin(truth.values, classes), np.isin(answers.labels, classes)
-    share = declared or (resampler.average(is_positive) if len(truth) else 0.0)
+    truth = answers.truth
+    is_positive, is_flagged = np.isin(truth.values, classes), np.isin(answers.labels, classes)
+    share = declared or (truth.resampler.average(is_positive) if len(truth) else 0.0)
+    merged, cells = truth.resampler.merged(4 * is_positive + 2 * is_flagged + answers.acted, 8)
+    positive, flagged, acted = ((cells & bit) > 0 for bit in (4, 2, 1))
     found: dict[str, tuple[float, Interval]] = {}
     for name, hits, among, scale in (
-        ("sensitivity", flagged, is_positive, 1),
-        ("specificity", ~flagged, ~is_positive, 1),
-        ("ppv", is_positive, flagged, 1),
-        ("npv", ~is_positive, ~flagged, 1),
-        ("caught", ~answers.acted | flagged, is_positive, 1),
-        ("escapes_per_1000", answers.acted & ~flagged, is_positive, 1000 * share),
-        ("false_rejects_per_1000", answers.acted & flagged, ~is_positive, 1000 * (1 - share)),
-        ("questions_per_1000", ~answers.acted, truth.everything, 1000),
+        ("sensitivity", flagged, positive, 1),
+        ("specificity", ~flagged, ~positive, 1),
+        ("ppv", positive, flagged, 1),
+        ("npv", ~positive, ~flagged, 1),
+        ("caught", ~acted | flagged, positive, 1),
+        ("escapes_per_1000", acted & ~flagged, positive, 1000 * share),
+        ("false_rejects_per_1000", acted & flagged, ~positive, 1000 * (1 - share)),
+        ("questions_per_1000", ~acted, cells >= 0, 1000),
     ):
         if among.any():
-            rate, (low, high) = resampler.rate(hits, among)
+            rate, (low, high) = merged.rate(hits, among)
             found[name] = scale * rate, (scale * low, scale * high)
     n_positive, curve = int(is_positive.sum()), []
     if 0 < n_positive < len(truth):
         chance = np.minimum(answers.table[:, classes].sum(axis=1), 1)
         ranking = metrics.ranking(chance, is_positive, truth.weights)
         curve = _thinned(ranking)
-        found |= _areas(ranking, chance, is_positive, resampler)
+        found |= _areas(ranking, chance, is_positive, truth.resampler)
     if declared:
         counted = {name: found.pop(name)[0] for name in ("ppv", "npv") if name in found}
         if curve:
@@ -85,6 +87,8 @@ def detect(answers: Answers, classes: list[int]) -> Detection:
     return Detection(
         n_positive,
         len(truth) - n_positive,
+        int((is_flagged & is_positive).sum()),
+        int((is_flagged & ~is_positive).sum()),
         share,
         {name: interval for name, (_, interval) in found.items()},
         curve,
@@ -109,15 +113,14 @@ def _areas(
     ranking: metrics.Ranking, chance: np.ndarray, is_positive: np.ndarray, resampler: Resampler
 ) -> dict[str, tuple[float, Interval]]:
     """Return both areas, with bootstrap intervals on the arcsine scale, which stay in range."""
-    # The spread is taken from cells cut around the positives' chances, to keep it cheap.
+    # To be cheap, the spread is taken from cells: over the top cut, on it, under it, and so on.
     cuts = np.unique(
         np.quantile(chance[is_positive], np.linspace(0, 1, _CURVE_POINTS), method="lower")
     )
-    cells = 2 * len(cuts) - np.searchsorted(cuts, chance) - np.searchsorted(cuts, chance, "right")
-    hits, misses = (
-        resampler.sums(1.0, among, cells[among], 2 * len(cuts) + 1).cumsum(axis=1)
-        for among in (is_positive, ~is_positive)
-    )
+    above, n_cells = np.searchsorted(cuts, chance), 2 * len(cuts) + 1
+    cells = 2 * (len(cuts) - above) - (cuts.take(above, mode="clip") == chance)
+    sums = resampler.sums(None, cells + n_cells * is_positive, 2 * n_cells)
+    misses, hits = (half.cumsum(axis=1) for half in np.hsplit(sums, 2))
     found, n_rarer = {}, min(is_positive.sum(), (~is_positive).sum())
     with np.errstate(all="ignore"):
         drawn = metrics.Ranking(cuts, hits, misses)

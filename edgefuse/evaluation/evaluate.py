@@ -22,7 +22,7 @@ from edgefuse.evaluation.trial import Trial
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.block import Progress
 
-_SAMPLE_VALUES = 4_000_000  # of all signals on all classes, where they are held at once
+_SAMPLE_VALUES = 1_500_000  # of all signals on all classes, where they are held at once
 _MOST_DETECTIONS, _MOST_DETECTIONS_IN_PARTS = 100, 600
 
 
@@ -49,7 +49,7 @@ def evaluate_runtime(
     scorer = _Scorer(trial, answers, interest, options)
     whole = scorer.part(None, _MOST_DETECTIONS)
     n_values = len(config.signals) * len(config.classes)
-    sample = trial.recalled.sample(max(500, _SAMPLE_VALUES // n_values))
+    sample = trial.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, 500, 100_000)))
     report("scoring", 0.3)
     lift = lift_table(trial, sample, runtime, whole.signals, interest, options.measured)
     report("scoring", 0.6)
@@ -80,7 +80,7 @@ def evaluate_runtime(
         interest=[config.classes[k] for k in interest],
         of_interest=whole.of_interest,
         detection=whole.detection,
-        confusion=actions.confusion_matrix(answers, truth.everything),
+        confusion=actions.confusion_matrix(answers),
         confusion_when_acting=actions.confusion_matrix(answers, answers.acted),
         mistakes=actions.worst_mistakes(trial, answers, interest, scorer.labels_alone),
         sensors=sensor_troubles(trial, runtime, interest),
@@ -96,17 +96,17 @@ class _Scorer:
         self._trial, self._answers, self._options = trial, answers, options
         truth, self._interest = trial.truth, interest
         self._positive = interest if truth.columns is None else [1]
-        self._fused = self._rows(answers.table, truth.everything)
+        self._fused = self._rows(answers.table, np.ones(len(truth), bool))
         self._alone: dict[str, tuple[RowScores | None, RowScores]] = {}
         self.labels_alone: dict[str, np.ndarray] = {}
         for s, name in enumerate(trial.artifact.config.signals):
             batch = trial.alone(s)
             table, given = truth.table(batch.probabilities), self._seen(s, batch.used[:, s])
-            self._alone[name] = (self.at_face_value(s), self._rows(table, given))
-            self.labels_alone[name] = np.where(given, table.argmax(axis=1), -1).astype(np.int32)
+            self._alone[name] = (self.at_face_value(s), rows := self._rows(table, given))
+            self.labels_alone[name] = np.where(given, rows.likeliest, -1)
         counts = np.bincount(truth.classes + 1)[1:]
         commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
-        self._classes = list(dict.fromkeys((*interest, *commonest)))
+        self._classes = list(dict.fromkeys((*interest, *commonest * (truth.columns is not None))))
 
     def at_face_value(self, signal: int | None) -> RowScores | None:
         found, truth = self._trial.at_face_value(signal), self._trial.truth
@@ -136,9 +136,12 @@ class _Scorer:
             name: SignalScores(self.scores(raw, some), self.scores(calibrated, some))
             for name, (raw, calibrated) in self._alone.items()
         }
-        each = {names[k]: detect(answers, [k]) for k in sorted(self._classes[:most_classes])}
-        has_interest = self._interest and answers.truth.columns is None
-        together = detect(answers, self._interest) if has_interest else None
+        is_single = answers.truth.columns is None
+        together = detect(answers, self._interest) if is_single and self._interest else None
+        each = {
+            names[k]: together if together and self._interest == [k] else detect(answers, [k])
+            for k in sorted(self._classes[:most_classes])
+        }
         if picked is not None:
             each = {name: replace(found, curve=[]) for name, found in each.items()}
         return Part(fused, signals, each, together)

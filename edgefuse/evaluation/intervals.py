@@ -2,75 +2,108 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from edgefuse.evaluation.result import Interval
 
 N_DRAWS, _MOST_UNITS = 300, 1000
+Among = np.ndarray | slice  # the answers that count: a mask, indexes, or `ALL`
+ALL = slice(None)
 
 
+@dataclass
 class Resampler:
-    """A cluster bootstrap of weighted answers. Many clusters are dealt into 1,000 units first.
+    """A cluster bootstrap of weighted answers. Every array is (answers,).
 
-    `clusters` is int (answers,), counted from 0, and `weights` (answers,). Every `among` below is
-    bool (answers,) or indexes, and picks those that count.
+    Attributes
+    ----------
+    units : int, from 0. The answers of one unit are drawn together
+    squares : of the weights
     """
 
-    def __init__(self, clusters: np.ndarray, weights: np.ndarray) -> None:
-        self.weights, self.units = weights, clusters % _MOST_UNITS
-        self.n_units = int(self.units.max(initial=0)) + 1
+    units: np.ndarray
+    weights: np.ndarray
+    squares: np.ndarray
+    n_units: int
+
+    @classmethod
+    def of(cls, clusters: np.ndarray, weights: np.ndarray) -> Resampler:
+        """Many clusters are dealt into 1,000 units, so that a draw stays cheap."""
+        units = clusters % _MOST_UNITS
+        return cls(units, weights, weights**2, int(units.max(initial=0)) + 1)
+
+    def take(self, among: Among) -> Resampler:
+        return Resampler(self.units[among], self.weights[among], self.squares[among], self.n_units)
+
+    def merged(self, cells: np.ndarray, n_cells: int) -> tuple[Resampler, np.ndarray]:
+        """Return one answer for all that share a unit and a cell, and the cell of each.
+
+        Whatever depends on the cell alone has the same means and intervals there, at less cost.
+        """
+        index = self.units * n_cells + cells
+        weights, squares = (np.bincount(index, x) for x in (self.weights, self.squares))
+        full = np.flatnonzero(weights)
+        return Resampler(
+            full // n_cells, weights[full], squares[full], self.n_units
+        ), full % n_cells
 
     def sums(
-        self,
-        values: np.ndarray | float,
-        among: np.ndarray,
-        cells: np.ndarray | int = 0,
-        n_cells: int = 1,
+        self, values: np.ndarray | None, cells: np.ndarray | None = None, n_cells: int = 1
     ) -> np.ndarray:
-        """Return resampled sums (draws, cells) of `values`, one for each answer marked."""
-        index, weighted = self.units[among] * n_cells + cells, values * self.weights[among]
+        """Return weighted sums (1 + draws, cells), of 1 if there are no `values`.
+
+        The first row is of the answers as they are. The others are draws, the same in every call.
+        """
+        index = self.units if cells is None else self.units * n_cells + cells
+        weighted = self.weights if values is None else values * self.weights
         by_unit = np.bincount(index, weighted, self.n_units * n_cells)
         return _draws(self.n_units) @ by_unit.reshape(self.n_units, n_cells)
 
-    def margin(self, draws: np.ndarray) -> float:
-        """Return half a 95% interval. Student's t widens it where the units are few."""
-        from scipy.special import stdtrit
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Return the mean as it is, then in each draw: (1 + draws,)."""
+        with np.errstate(all="ignore"):
+            return (self.sums(values) / self._totals)[:, 0]
 
-        n, draws = max(self.n_units, 2), draws[np.isfinite(draws)]
-        spread = draws.std() if len(draws) else 0.0
+    def average(self, values: np.ndarray, among: Among = ALL) -> float:
+        weights = self.weights[among]
+        return float(np.einsum("a,a->", values[among], weights) / weights.sum())
+
+    def mean(self, values: np.ndarray, least: float = -np.inf) -> tuple[float, Interval]:
+        """Return the mean of `values`, and its interval."""
+        means = self.means(values)
+        return float(means[0]), self.interval(means, least)
+
+    def rate(self, hits: np.ndarray, among: Among = ALL) -> tuple[float, Interval]:
+        """Like `mean`, for booleans."""
+        own = self if among is ALL else self.take(among)
+        rates = own.means(hits[among]).clip(0, 1)
+        n_rows = own.weights.sum() ** 2 / own.squares.sum()  # Kish's effective sample size
+        return float(rates[0]), self.rate_interval(rates, n_rows)
+
+    def interval(self, found: np.ndarray, least: float = -np.inf, most: float = np.inf) -> Interval:
+        """Return the interval of a figure, from its value as it is and then in each draw."""
+        half = self.margin(found)
+        return float(max(found[0] - half, least)), float(min(found[0] + half, most))
+
+    def rate_interval(self, rates: np.ndarray, n_rows: float) -> Interval:
+        """Like `interval`, by Wilson's, on fewer rows if clusters spread the draws (Kish 1965)."""
+        rate, half = float(rates[0]), self.margin(rates)
+        if half > 1e-9 and 0 < rate < 1:
+            n_rows = min(n_rows, rate * (1 - rate) * (1.96 / half) ** 2)
+        return wilson(rate, n_rows)
+
+    def margin(self, found: np.ndarray) -> float:
+        """Return half the interval. Student's t widens it where the units are few."""
+        n, spread = max(self.n_units, 2), found[np.isfinite(found)].std()
         return float(stdtrit(n - 1, 0.975) * np.sqrt(n / (n - 1)) * spread)
 
-    def interval(
-        self, estimate: float, draws: np.ndarray, least: float = 0.0, most: float = np.inf
-    ) -> Interval:
-        half = self.margin(draws)
-        return float(max(estimate - half, least)), float(min(estimate + half, most))
-
-    def average(self, values: np.ndarray, among: np.ndarray | slice = slice(None)) -> float:
-        weights = self.weights[among]
-        return float(values[among] @ weights / weights.sum())
-
-    def resampled(self, values: np.ndarray, among: np.ndarray) -> np.ndarray:
-        """Return the mean of `values` (answers,) in each draw. Draws pair up between calls."""
-        with np.errstate(all="ignore"):
-            return self.sums(values[among], among) / self.sums(1.0, among)
-
-    def mean(
-        self, values: np.ndarray, among: np.ndarray, least: float = 0.0, most: float = np.inf
-    ) -> tuple[float, Interval]:
-        """Return the mean of `values` (answers,), and its interval."""
-        estimate = self.average(values, among)
-        return estimate, self.interval(estimate, self.resampled(values, among), least, most)
-
-    def rate(self, hits: np.ndarray, among: np.ndarray) -> tuple[float, Interval]:
-        """Like `mean` for booleans, and never narrower than independent rows would give."""
-        estimate, (low, high) = self.mean(hits, among, 0, 1)
-        estimate, weights = min(estimate, 1.0), self.weights[among]
-        # Kish's effective sample size
-        least, most = wilson(estimate, weights.sum() ** 2 / (weights @ weights))
-        return estimate, (min(low, least), max(high, most))
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        return self.sums(None)
 
 
 def wilson(rate: float, n_rows: float) -> Interval:
@@ -83,12 +116,11 @@ def wilson(rate: float, n_rows: float) -> Interval:
 
 def widening(n_tests: int) -> float:
     """Return the factor that makes so many 95% intervals hold all together (Bonferroni)."""
-    from scipy.special import ndtri
-
     return float(ndtri(1 - 0.025 / max(n_tests, 1)) / ndtri(0.975))
 
 
 @lru_cache(8)
 def _draws(n_units: int) -> np.ndarray:
-    even = np.full(n_units, 1 / n_units)
-    return np.random.default_rng(0).multinomial(n_units, even, N_DRAWS).astype(float)
+    """Return how often each unit is counted, (1 + draws, units): once, then as drawn."""
+    drawn = np.random.default_rng(0).multinomial(n_units, np.full(n_units, 1 / n_units), N_DRAWS)
+    return np.vstack((np.ones(n_units), drawn))

@@ -162,9 +162,9 @@ def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[in
     resampler, values = truth.resampler, truth.values
 
     def change(old: np.ndarray, new: np.ndarray) -> tuple[float, tuple[float, float]]:
-        return resampler.mean(new.astype(float) - old, truth.everything, -np.inf)
+        return resampler.mean(np.subtract(new, old, dtype=float))
 
-    accuracy = change(*(answers.table.argmax(axis=1) == values for answers in (before, after)))
+    accuracy = change(before.is_likeliest, after.is_likeliest)
     loss, (low, high) = change(before.log_loss, after.log_loss)
     acted, (_, most_acted) = change(before.acted, after.acted)
     # Where one outcome is nearly certain there are few nats to gain, so each counts for more.
@@ -196,7 +196,7 @@ def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[in
         (caught is not None, "keep", f"it catches {classes[caught or 0]!r}"),
         (most_acted < 0 and acted < -_ACTED_POINTS, "keep", "the rule acts less without it"),
         (may_go and high < negligible, "cut", "the others do as well without it"),
-        (True, "too few rows", "it may or may not help"),
+        (True, "too few rows", "these rows cannot show whether it helps"),
     )
     verdict, reason = next(finding[1:] for finding in findings if finding[0])
     return Lift(
@@ -230,8 +230,10 @@ def _classes_at_stake(
     suffers = is_known & (mean > margin) & (mean > half * widening(int(is_known.sum())))
     # That took the rows as independent, so each suspect is tried again on whole groups.
     truth, suspects = before.truth, (*interest, int((mean * suffers).argmax()))
-    lows = (
-        (k, truth.resampler.mean(rise, truth.classes == k)[1][0]) for k in suspects if suffers[k]
-    )
-    worst = next((k for k, low in lows if low > 0), None)
+
+    def is_clear(k: int) -> bool:
+        own = truth.classes == k
+        return truth.resampler.take(own).mean(rise[own])[1][0] > 0
+
+    worst = next((k for k in suspects if suffers[k] and is_clear(k)), None)
     return worst, bool((~is_known | (mean > margin))[interest].any())

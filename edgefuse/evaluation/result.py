@@ -80,6 +80,7 @@ class Detection:
 
     Attributes
     ----------
+    n_positive, n_negative, n_true_positive, n_false_positive : counts, never reweighted
     prevalence : the share of rows that are positive, at the declared prior if there is one
     curve : (threshold, false positive rate, sensitivity, interpolated precision)
     sensitivity, specificity, ppv, npv : of the label, whatever the action
@@ -91,6 +92,8 @@ class Detection:
 
     n_positive: int
     n_negative: int
+    n_true_positive: int
+    n_false_positive: int
     prevalence: float
     intervals: dict[str, Interval]
     curve: list[tuple[float, float, float, float]]
@@ -207,7 +210,7 @@ class Trouble:
     ----------
     acted, acted_wrongly : as shares of all those rows
     escaped : the share of the classes of interest that is acted on as something else
-    noticed : the share of rows on which a broken sensor was discounted or dropped
+    noticed : the share of rows on which a broken sensor was discounted or left out
     """
 
     n_rows: int
@@ -254,7 +257,7 @@ class Evaluation:
     notes : what was left out of the rows, or assumed about them
     health : by signal, what the watch found wrong with it in these rows
     interest, of_interest : the classes that matter most, and how well they are found as one
-    detection : by class, for those of interest and the commonest others
+    detection : by class, for those of interest and, with several labels, the commonest others
     confusion : rows by true class, then by label, with abstentions last; never reweighted. None
         for several labels, or for hundreds of classes
     sensors : by reading, then by "working", "absent" or the name of a fault

@@ -8,8 +8,9 @@ import numpy as np
 
 from edgefuse import metrics
 from edgefuse.evaluation.answers import Answers, Truth
-from edgefuse.evaluation.intervals import N_DRAWS, wilson
+from edgefuse.evaluation.intervals import N_DRAWS, Resampler
 from edgefuse.evaluation.result import Bin, ClassScores, Scores
+from edgefuse.fusion.rule import row_argmax
 
 _BLOCK_VALUES = 1_000_000
 _LEAST_ROWS_IN_A_POINT = 15
@@ -22,12 +23,13 @@ class RowScores:
     Attributes
     ----------
     given : the answers that count
+    likeliest : the class, or 0 and 1
     chance, came_true : what the reliability curve shows. It is the probability of the `positive`
         classes together if that leaves one other, and otherwise that of the likeliest
     """
 
     confidence: np.ndarray
-    right: np.ndarray
+    likeliest: np.ndarray
     log_loss: np.ndarray
     brier: np.ndarray
     given: np.ndarray
@@ -39,16 +41,16 @@ class RowScores:
     def of(
         cls, table: np.ndarray, values: np.ndarray, given: np.ndarray, positive: list[int]
     ) -> RowScores:
-        confidence, right = table.max(axis=1), table.argmax(axis=1) == values
+        confidence, likeliest = table.max(axis=1), row_argmax(table)
         is_binary = table.shape[1] == len(positive) + 1
         return cls(
             confidence,
-            right,
+            likeliest.astype(np.int32),
             metrics.row_log_loss(table, values).astype(np.float32),
             metrics.row_brier(table, values).astype(np.float32),
             given,
             table[:, positive].sum(axis=1).clip(0, 1) if is_binary else confidence,
-            np.isin(values, positive) if is_binary else right,
+            np.isin(values, positive) if is_binary else likeliest == values,
             is_binary,
         )
 
@@ -59,42 +61,39 @@ class RowScores:
 
 def score(rows: RowScores, truth: Truth, bins: int, equal_mass: bool) -> Scores | None:
     """Return every score of the answers given; None if there are none."""
-    among, resampler = rows.given, truth.resampler
-    if not among.any():
+    given, resampler, right = rows.given, truth.resampler, rows.likeliest == truth.values
+    if not given.any():
         return None
-    chances = _Bins.of(rows.chance, rows.came_true, among, truth, bins, equal_mass)
-    binned = chances
+    if not given.all():
+        picked = np.flatnonzero(given)
+        rows, resampler, right = rows.take(picked), resampler.take(picked), right[picked]
+    binned = chances = _Bins.of(rows.chance, rows.came_true, resampler, bins, equal_mass)
     if truth.columns is None and rows.is_binary:
-        binned = _Bins.of(rows.confidence, rows.right, among, truth, bins, equal_mass)
-    mass, _, claims, hits = binned.sums
-    drawn_mass, drawn_claims, drawn_hits = binned.draws
-    gaps, drawn_gaps = np.abs(claims - hits), np.abs(drawn_claims - drawn_hits)
-    ece, mce = float(gaps.sum() / mass.sum()), float((gaps / mass).max())
+        binned = _Bins.of(rows.confidence, right, resampler, bins, equal_mass)
+    mass, claims, hits = binned.sums
+    gaps = np.abs(claims - hits)
     with np.errstate(all="ignore"):
-        intervals = {
-            "ece": resampler.interval(ece, drawn_gaps.sum(axis=1) / drawn_mass.sum(axis=1), 0, 1),
-            "mce": resampler.interval(mce, np.fmax.reduce(drawn_gaps / drawn_mass, axis=1), 0, 1),
-        }
-    accuracy, intervals["accuracy"] = resampler.rate(rows.right, among)
-    log_loss, intervals["log_loss"] = resampler.mean(rows.log_loss, among)
-    brier, intervals["brier"] = resampler.mean(rows.brier, among)
+        eces, mces = gaps.sum(axis=1) / mass.sum(axis=1), np.fmax.reduce(gaps / mass, axis=1)
+    intervals = {"ece": resampler.interval(eces, 0, 1), "mce": resampler.interval(mces, 0, 1)}
+    accuracy, intervals["accuracy"] = resampler.rate(right)
+    log_loss, intervals["log_loss"] = resampler.mean(rows.log_loss, 0)
+    brier, intervals["brier"] = resampler.mean(rows.brier, 0)
     # In enriched rows, a bin may hold none of the common class by luck, and one would outweigh it.
-    is_enriched = truth.prior is not None and rows.is_binary
-    heaviest = float(truth.weights.max()) * is_enriched
+    heaviest = float(truth.weights.max()) * (truth.prior is not None and rows.is_binary)
     by_chance = binned.ece_by_chance()
     return Scores(
-        n_rows=truth.n_rows(among),
+        n_rows=truth.n_rows(given),
         accuracy=accuracy,
-        confidence=resampler.average(rows.confidence, among),
+        confidence=resampler.average(rows.confidence),
         log_loss=log_loss,
         brier=brier,
-        ece=ece,
-        mce=mce,
+        ece=float(eces[0]),
+        mce=float(mces[0]),
         ece_if_calibrated=float(by_chance.mean()),
         ece_limit=float(np.quantile(by_chance, 0.95)),
         intervals=intervals,
-        reliability=binned.bars(truth, 0.0),
-        curve=chances.pooled(heaviest).bars(truth, heaviest),
+        reliability=binned.bars(resampler),
+        curve=chances.pooled(heaviest).bars(resampler, heaviest),
     )
 
 
@@ -105,40 +104,34 @@ class _Bins:
     Attributes
     ----------
     lows, highs, counts : (bins,)
-    sums : (4, bins), of the weights, their squares, the weighted claims and the weighted hits
-    draws : (3, draws, bins), the weights, claims and hits again, resampled
+    squares : (bins,), the sum of the squared weights
+    sums : (3, 1 + draws, bins), of the weights, the weighted claims and the weighted hits
     """
 
     lows: np.ndarray
     highs: np.ndarray
     counts: np.ndarray
+    squares: np.ndarray
     sums: np.ndarray
-    draws: np.ndarray
 
     @classmethod
     def of(
-        cls,
-        claims: np.ndarray,
-        hits: np.ndarray,
-        among: np.ndarray,
-        truth: Truth,
-        bins: int,
-        equal_mass: bool,
+        cls, claims: np.ndarray, hits: np.ndarray, resampler: Resampler, bins: int, equal_mass: bool
     ) -> _Bins:
-        claims, hits, weights = claims[among].astype(float), hits[among], truth.weights[among]
         edges, index = metrics.bin_rows(claims, bins, equal_mass)
-        counts = np.bincount(index, minlength=bins)
-        sums = np.array([np.bincount(index, weights * x, bins) for x in (1, weights, claims, hits)])
-        draws = np.array([truth.resampler.sums(x, among, index, bins) for x in (1.0, claims, hits)])
-        full = np.flatnonzero(sums[0])
-        return cls(edges[full], edges[full + 1], counts[full], sums[:, full], draws[..., full])
+        counts, squares = np.bincount(index), np.bincount(index, resampler.squares)
+        sums = np.array([resampler.sums(x, index, bins) for x in (None, claims, hits)])
+        full = np.flatnonzero(squares)
+        return cls(edges[full], edges[full + 1], counts[full], squares[full], sums[..., full])
 
     def pooled(self, heaviest: float) -> _Bins:
         """Join neighbours until each has enough rows and the observed rates only rise.
 
         This is centred isotonic regression (Oron and Flournoy 2017), so the curve cannot zigzag.
         """
-        running = np.cumsum(np.c_[np.zeros(3), [self.counts, self.sums[0], self.sums[3]]], axis=1)
+        running = np.cumsum(
+            np.c_[np.zeros(3), [self.counts, self.sums[0, 0], self.sums[2, 0]]], axis=1
+        )
         cuts = [0]
         for end in range(1, len(self.counts) + 1):
             cuts.append(end)
@@ -151,29 +144,24 @@ class _Bins:
                     break
                 del cuts[-2]
         starts, ends = cuts[:-1], np.array(cuts[1:]) - 1
-        joined = (np.add.reduceat(x, starts, -1) for x in (self.counts, self.sums, self.draws))
+        joined = (np.add.reduceat(x, starts, -1) for x in (self.counts, self.squares, self.sums))
         return _Bins(self.lows[starts], self.highs[ends], *joined)
 
     def ece_by_chance(self) -> np.ndarray:
         """Return the ECE (draws,) that these claims would score if they were exactly right."""
-        mass, squares, claims, _ = self.sums
+        (mass, claims, _), squares = self.sums[:, 0], self.squares
         sizes, claimed = np.rint(mass**2 / squares).astype(int), np.minimum(claims / mass, 1)
         observed = np.random.default_rng(0).binomial(sizes, claimed, (N_DRAWS, len(sizes))) / sizes
         return np.abs(observed - claimed) @ mass / mass.sum()
 
-    def bars(self, truth: Truth, heaviest: float) -> list[Bin]:
-        bars = []
-        for i, (mass, squares, claims, hits) in enumerate(self.sums.T.tolist()):
-            rate = min(hits / mass, 1.0)
-            with np.errstate(all="ignore"):
-                drawn = truth.resampler.interval(rate, self.draws[2, :, i] / self.draws[0, :, i])
-            ends = (*wilson(rate, mass / max(squares / mass, heaviest)), *drawn)
-            edges, interval = (
-                (self.lows.item(i), self.highs.item(i)),
-                (min(ends), min(max(ends), 1)),
-            )
-            bars.append(Bin(*edges, self.counts.item(i), min(claims / mass, 1), rate, interval))
-        return bars
+    def bars(self, resampler: Resampler, heaviest: float = 0.0) -> list[Bin]:
+        mass, claims, hits = self.sums
+        with np.errstate(all="ignore"):
+            claimed, observed = np.minimum(claims[0] / mass[0], 1), np.minimum(hits / mass, 1)
+        sizes = mass[0] ** 2 / np.maximum(self.squares, mass[0] * heaviest)
+        intervals = map(resampler.rate_interval, observed.T, sizes)
+        columns = (self.lows, self.highs, self.counts, claimed, observed[0])
+        return [Bin(*bar) for bar in zip(*(x.tolist() for x in columns), intervals, strict=True)]
 
 
 def class_scores(answers: Answers, n_classes: int, bins: int) -> list[ClassScores]:
@@ -212,7 +200,7 @@ def _class_eces(answers: Answers, n_classes: int, bins: int) -> np.ndarray:
             claims, classes = answers.table[part], np.arange(n_classes)
         else:
             claims, classes = answers.table[part, 1:], truth.columns[part, None]
-        cells = metrics.bin_rows(claims, bins, False)[1] + classes * bins
+        cells = np.minimum(claims * bins, bins - 1).astype(np.intp) + classes * bins
         errors = (claims - (classes == truth.classes[part, None])) * weights[part, None]
         gaps += np.bincount(cells.ravel(), errors.ravel(), len(gaps))
     mass = (

@@ -19,7 +19,8 @@ from edgefuse.runtime.faults import FAULTS, broken
 
 WORKING, ABSENT = "working", "absent"
 # Each fault is a replay of its own, so a sample is used: the smaller, the more a row holds.
-_FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _MOST_VALUES = 300, 5000, 16_000, 1_500_000
+_FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _MOST_VALUES = 200, 2000, 6000, 600_000
+_FEWEST_CASES = 10
 _SHARE_ABSENT, _SHARE_BROKEN = 0.02, 0.005  # of its time, for each sensor, in `expected_loss`
 
 
@@ -45,16 +46,22 @@ def sensor_troubles(
             log_loss=average(answers.log_loss),
             acted=average(answers.acted),
             acted_wrongly=average(answers.acted_wrongly),
-            escaped=average(answers.escaped(interest), matters) if matters.any() else None,
+            escaped=average(answers.escaped(interest), matters)
+            if matters.sum() >= _FEWEST_CASES
+            else None,
             noticed=None if noticed is None else float(noticed.mean()),
         )
 
-    working = trouble(_replayed(trial, trial.rows.outputs))
+    usual = _replayed(trial, trial.rows.outputs)
+    working = trouble(usual)
     found: dict[str, dict[str, Trouble]] = {}
     for reading, state, batch in _mishaps(trial, runtime):
-        doubted = any_in_row(batch.doubted[:, _takers(trial, reading)])
+        refused = usual.used & ~(
+            batch.used if batch.skipped is None else batch.used | batch.skipped
+        )
+        noticed = any_in_row((batch.doubted | refused)[:, _takers(trial, reading)])
         own = found.setdefault(reading, {WORKING: working})
-        own[state] = trouble(batch, None if state == ABSENT else doubted)
+        own[state] = trouble(batch, None if state == ABSENT else noticed)
     return found
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.config.spec import Config
 from edgefuse.data import Dataset, read_data
 from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError
@@ -26,8 +27,18 @@ from edgefuse.fitting.rows import Rows, random_sample
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import sigmoid, softmax
 from edgefuse.runtime import Batch, Runtime
-from edgefuse.runtime.block import Circumstances, Progress
+from edgefuse.runtime.block import Circumstances, Part, Progress
 from edgefuse.runtime.scope import Scopes
+
+
+@dataclass(eq=False)
+class _Known(Circumstances):
+    """Circumstances that are split by site and task once, however often they are decided on."""
+
+    split: Sequence[Part] = ()
+
+    def parts(self, scopes: Scopes) -> list[Part]:
+        return list(self.split)
 
 
 @dataclass
@@ -59,8 +70,7 @@ class Trial:
             rows = read_sample(source, runtime.artifact)
             rows = replace(rows, as_it_comes=np.ones(len(rows), bool))
         else:
-            removed = config.removed + tuple(sorted(set(others).difference(config.classes)))
-            data = read_data(source, replace(config, removed=removed), labelled=True)
+            data = _labelled(source, config, others)
             rows = Rows.of(data, runtime.outputs_on(data, progress))
         if not rows.has_label.any():
             raise DataError(f"{rows.source} has no labelled row. Give each row's true class.")
@@ -90,7 +100,8 @@ class Trial:
         """A check that the rows do not record is taken as passed, or nothing would be acted on."""
         passed = np.ones(len(self.rows), np.float32)
         checks = {name: self._columns.get(name, passed) for name in self.artifact.config.checks}
-        return replace(Circumstances.of(self.rows, self.site, self.task), checks=checks)
+        known = replace(Circumstances.of(self.rows, self.site, self.task), checks=checks)
+        return _Known(**vars(known), split=known.parts(self._scopes))
 
     @property
     def was_fitted_on(self) -> bool:
@@ -102,6 +113,11 @@ class Trial:
     def notes(self) -> list[str]:
         """What was assumed about the rows, or left out of them."""
         notes = list(self.rows.notes)
+        if self.is_log:
+            notes.append(
+                "These are the log's reviewed decisions, each standing for those like it. Actions "
+                "are among them only if they were spot-checked, or nearly all reviewed."
+            )
         if unrecorded := [n for n in self.artifact.config.checks if n not in self._columns]:
             notes.append(f"The rows do not record {listed(unrecorded)}, which is taken as passed.")
         return notes
@@ -157,10 +173,10 @@ class Trial:
 
     @cached_property
     def recalled(self) -> Trial:
-        """The same rows with no times, and with each history's output written in."""
-        outputs = self.rows.outputs
-        if self._is_memory.any():
-            outputs = self.with_only(np.ones_like(self._is_memory), early_exit=False).outputs
+        """The same rows with each history's output written in, and so with no times."""
+        if not self._is_memory.any():
+            return self
+        outputs = self.with_only(np.ones_like(self._is_memory), early_exit=False).outputs
         return replace(self, rows=replace(self.rows, outputs=outputs, time=None))
 
     def row_name(self, row: int) -> str:
@@ -186,3 +202,17 @@ class Trial:
     @cached_property
     def _is_memory(self) -> np.ndarray:
         return np.array([spec.traits.is_memory for spec in self.artifact.config.signals.values()])
+
+
+def _labelled(source: Any, config: Config, others: Sequence[str]) -> Dataset:
+    foreign, n_classes = tuple(n for n in others if n not in config.classes), len(config.classes)
+    try:
+        return read_data(source, config, labelled=True)
+    except DataError:
+        if not foreign:
+            raise
+    data = read_data(source, config, labelled=True, others=foreign)
+    assert data.labels is not None
+    if config.multi_label:
+        return replace(data, labels=data.labels[:, :n_classes])
+    return replace(data, labels=np.where(data.labels < n_classes, data.labels, -1))

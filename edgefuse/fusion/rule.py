@@ -153,7 +153,7 @@ class DecisionPolicy:
         """
         uncapped = softmax(scores) if scores is not None and self.needs_scores else probabilities
         if self.rule.spec.costs is None:
-            labels, worthwhile = _argmax(probabilities), np.ones(1, bool)
+            labels, worthwhile = row_argmax(probabilities), np.ones(1, bool)
         else:
             labels, worthwhile = self.cheapest(uncapped)
         confidence = np.take_along_axis(probabilities, labels[:, None], 1)[:, 0]
@@ -258,7 +258,7 @@ class DecisionPolicy:
                     self._extra_cost[row, index[acted_on]] = cost - costs.other
 
 
-def _argmax(probabilities: np.ndarray) -> np.ndarray:
+def row_argmax(probabilities: np.ndarray) -> np.ndarray:
     """Like `argmax(axis=1)`, which is slow across short rows."""
     n_classes = probabilities.shape[1]
     if type(probabilities) is not np.ndarray or probabilities.flags.c_contiguous or n_classes > 255:

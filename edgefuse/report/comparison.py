@@ -8,7 +8,7 @@ from typing import Any
 from edgefuse.evaluation.compare import Change, Changes, Comparison
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
 from edgefuse.report.page import Picture, Report
-from edgefuse.report.tables import Table, number, ranged
+from edgefuse.report.tables import Table, number, percent, ranged
 
 _MOST_ROWS, _MOST_REGRESSIONS = 20, 6
 _MEASURES = {
@@ -35,11 +35,13 @@ class ComparisonReport(Report, Comparison):
             lines = [f"The new artifact is clearly better: {figures}."]
         else:
             lines = [f"These rows show no clear gain or harm: {figures}."]
-        return [
-            *lines,
-            f"The action changes on {self.n_changed:,} of {n_rows:,} rows.",
-            *self.notes,
-        ]
+        acted, wrong = self.overall.acted, self.overall.acted_wrongly
+        actions = (
+            f"The action changes on {self.n_changed:,} of {n_rows:,} rows. The share acted on goes "
+            f"from {percent(acted.old)} to {percent(acted.new)}, and the share wrongly acted on "
+            f"from {percent(wrong.old)} to {percent(wrong.new)}."
+        )
+        return [*lines, actions, *self.notes]
 
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "worse": self.worse, "better": self.better, **asdict(self)}

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.evaluation.intervals import wilson
 from edgefuse.evaluation.result import Bin
-from edgefuse.evaluation.scores import wilson
 from edgefuse.field.monitor.examine import NO_NAME, Band, Health, Monitoring
 from edgefuse.report.diagrams import diagonal, points
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure

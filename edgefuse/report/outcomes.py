@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from edgefuse.data.dataset import listed
 from edgefuse.evaluation.result import Detection, Evaluation, Interval, Trouble
-from edgefuse.evaluation.sensors import WORKING
+from edgefuse.evaluation.sensors import ABSENT, WORKING
 from edgefuse.report.figures import BLUE, ORANGE
-from edgefuse.report.tables import Table, number, percent, ranged
+from edgefuse.report.tables import PER_1000, Table, number, percent, ranged
 from edgefuse.report.verdict import STATES
 
 _MOST_ROWS, _MOST_CURVES, _MOST_IN_A_MATRIX = 30, 18, 20
@@ -18,11 +18,16 @@ _QUALITY = {
     "npv": ("NPV", ".1%", "negative predictive value, the share of clearances that are right"),
     "auroc": ("AUROC", ".3f", "the chance that a real case scores above another row"),
 }
-_PER_1000 = {
-    "escapes_per_1000": ("Escapes", ".2f", "real cases that are cleared with no person asked"),
-    "false_rejects_per_1000": ("False rejects", ".2f", "other rows flagged with no person asked"),
-    "questions_per_1000": ("Questions", ".1f", "rows left to a person"),
+_RATES = {
+    "escapes_per_1000": ("Escapes", PER_1000, "real cases that are cleared with no person asked"),
+    "false_rejects_per_1000": (
+        "False rejects",
+        PER_1000,
+        "other rows flagged with no person asked",
+    ),
+    "questions_per_1000": ("Questions", PER_1000, "rows left to a person"),
 }
+_FEW_SENSORS = 3
 _ANY = "any of these"
 
 
@@ -51,7 +56,7 @@ def cards(result: Evaluation) -> list[tuple[str, str, str]]:
             (percent(actions.error), "of actions wrong", span(actions.interval)),
         ]
     shown = {"caught": ("of real cases flagged or asked about", ".1%")} | {
-        key: (f"{heading.lower()} per 1,000", form) for key, (heading, form, _) in _PER_1000.items()
+        key: (f"{heading.lower()} per 1,000", form) for key, (heading, form, _) in _RATES.items()
     }
     return [
         (number(getattr(found, key), form), words, span(found.intervals[key], form))
@@ -80,8 +85,8 @@ def detection_tables(result: Evaluation) -> list[Table]:
     tables = []
     if len(shown) == 1 and (found := result.of_interest):
         rows = [
-            [f"{heading}{' per 1,000' * (key in _PER_1000)}", meaning, _cell(found, key)]
-            for key, (heading, _, meaning) in (_QUALITY | _PER_1000).items()
+            [f"{heading}{' per 1,000' * (key in _RATES)}", meaning, _cell(found, key)]
+            for key, (heading, _, meaning) in (_QUALITY | _RATES).items()
         ]
         note = f"{found.n_positive:,} real cases and {found.n_negative:,} other rows. {basis}"
         title = f"Finding {listed(result.interest)}"
@@ -90,7 +95,7 @@ def detection_tables(result: Evaluation) -> list[Table]:
     by_site = dict(sorted(by_site.items()))
     for where, heading, each in (("", "Class", shown), (", by site", "Site", by_site)):
         listing = _most_cases(each, result.interest, _MOST_ROWS)
-        for title, columns in (("Cases found", _QUALITY), ("Per 1,000 rows", _PER_1000)):
+        for title, columns in (("Cases found", _QUALITY), ("Per 1,000 rows", _RATES)):
             rows = [[name, *(_cell(d, key) for key in columns)] for name, d in listing.items()]
             headings = [heading, *(name for name, _, _ in columns.values())]
             if columns is _QUALITY:
@@ -116,15 +121,17 @@ def promise_table(result: Evaluation) -> Table:
         for p in sorted(result.actions.promises, key=lambda p: not p.broken)[:_MOST_ROWS]
     ]
     note = (
-        "max_error limits the share of actions that are wrong, and max_miss the share of a class "
-        "that is acted on as something else. One is in doubt if chance could explain the excess. "
+        "Wrong actions are a share of the actions taken, and escapes a share of the class. A "
+        "promise is in doubt if chance could explain the excess. "
         "A site is listed only if it is over the limit."
     )
-    return Table("The rule's promises", ["Promise", "Limit", "Here", "Verdict"], rows, note)
+    return Table("The rule's promises", ["Promise about", "Limit", "Here", "Verdict"], rows, note)
 
 
 def confusion_table(result: Evaluation) -> Table:
     """Return the whole matrix; with many classes, its largest mistakes."""
+    if result.multi_label:
+        return _confusion_by_label(result)
     names, counts = [*result.classes, "(none)"], result.confusion or []
     if len(counts) > _MOST_IN_A_MATRIX:
         cells = [
@@ -150,6 +157,17 @@ def confusion_table(result: Evaluation) -> Table:
     return Table("Confusion matrix", ["Really", *names[:width]], rows, note, shades=shades)
 
 
+def _confusion_by_label(result: Evaluation) -> Table:
+    rows = []
+    for name, d in _most_cases(result.detection, result.interest, _MOST_ROWS).items():
+        hits, false_flags = d.n_true_positive, d.n_false_positive
+        counts = (hits, d.n_positive - hits, false_flags, d.n_negative - false_flags)
+        rows.append([name, *(f"{n:,}" for n in counts)])
+    headings = ["Class", "Rightly flagged", "Missed", "Wrongly flagged", "Rightly cleared"]
+    note = "Counts of these rows, whether they were acted on or went to a person."
+    return Table("Confusion matrix", headings, rows, note)
+
+
 def mistake_table(result: Evaluation) -> Table:
     rows = []
     for m in result.mistakes:
@@ -169,12 +187,22 @@ def mistake_table(result: Evaluation) -> Table:
 
 
 def sensor_states(result: Evaluation) -> dict[str, Trouble]:
-    """Return the outcomes with all sensors working, then with each fault, named in words."""
-    return {
-        "all work" if state == WORKING else f"{name} {STATES[state]}": trouble
-        for name, states in result.sensors.items()
-        for state, trouble in states.items()
-    }
+    """Return the outcomes with all sensors working, then with each fault, named in words.
+
+    Where there are many sensors, only each one's absence and its worst fault are given.
+    """
+    found = {}
+    for name, states in result.sensors.items():
+        worst = max(
+            (state for state in states if state not in (WORKING, ABSENT)),
+            key=lambda state: (states[state].acted_wrongly, -states[state].acted),
+            default=None,
+        )
+        found["all work"] = states[WORKING]
+        for state in states if len(result.sensors) <= _FEW_SENSORS else (ABSENT, worst):
+            if state in STATES:
+                found[f"{name} {STATES[state]}"] = states[state]
+    return found
 
 
 def sensor_table(result: Evaluation) -> Table:
@@ -192,6 +220,7 @@ def sensor_table(result: Evaluation) -> Table:
         "include the time taken to notice it. A broken sensor goes on reporting; at best it does "
         "no more harm than an absent one. Noticed: the share of rows on which it was distrusted."
     )
+    note += " Only each sensor's worst fault is shown." * (len(result.sensors) > _FEW_SENSORS)
     headings = ["Sensors", "Acts on", "Acts wrongly", heading, "Noticed"]
     return Table("When a sensor is absent, or breaks", headings, rows, note)
 
@@ -214,7 +243,7 @@ def _shown(
 
 
 def _cell(found: Detection, key: str) -> str:
-    return ranged(getattr(found, key), found.intervals.get(key), (_QUALITY | _PER_1000)[key][1])
+    return ranged(getattr(found, key), found.intervals.get(key), (_QUALITY | _RATES)[key][1])
 
 
 def _shade(share: float, is_right: bool) -> str:

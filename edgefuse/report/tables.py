@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+PER_1000 = "per 1,000"  # a format for `number`, with about three digits
 _PHONE_CHARACTERS = 46
 
 
@@ -48,6 +49,8 @@ def percent(value: float | None) -> str:
 def number(value: float | None, form: str = ".3f") -> str:
     if value is None:
         return "-"
+    if form == PER_1000:
+        form = ",.0f" if value >= 100 or not value else ".1f" if value >= 1 else ".2f"
     if form.endswith(".1%"):  # one decimal would round a rare event to never
         size = abs(value)
         if min(size, abs(1 - size)) < 1e-9:

@@ -46,7 +46,7 @@ def _doubts(result: Evaluation) -> Iterator[str]:
     broken = sorted((p for p in result.actions.promises if p.broken), key=lambda p: bool(p.site))
     for p in broken[:_MOST_PROMISES]:
         yield (
-            f"A promise is broken{f' at {p.site!r}' * bool(p.site)}: {p.name} is "
+            f"A promise is broken{f' at {p.site!r}' * bool(p.site)}: the limit on {p.name} is "
             f"{percent(p.limit)}, and these rows show {ranged(p.observed, p.interval)}."
         )
 

@@ -5,6 +5,7 @@ from pytest import approx
 import edgefuse
 from edgefuse.evaluation import rivals
 from tests.helpers import loss_on, problem
+from tests.model_makers import onnx_dense
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,10 @@ def test_the_fit_rows_are_recognised_first(artifact):
 
 
 def test_the_ece_of_a_perfect_model_is_shown(artifact):
-    scores = [edgefuse.evaluate(artifact, problem(450, seed=s)[1]).fused for s in range(1, 21)]
+    scores = [
+        edgefuse.evaluate(artifact, problem(450, seed=s)[1], watch=False).fused
+        for s in range(1, 21)
+    ]
     expected = np.mean([score.ece_if_calibrated for score in scores])
     assert np.mean([score.ece for score in scores]) == approx(expected, rel=0.25)
     truth = np.mean([score.log_loss for score in scores])
@@ -90,3 +94,55 @@ def test_the_rivals_by_hand():
     assert rivals.quality_weighted_mean(p, quality, prior)[0, 0] == approx(1.1 / 1.5)
     assert rivals.naive_bayes(p, quality, prior)[0, 0] == approx(0.48 / 0.56)
     assert rivals.dempster_shafer(p, quality, prior, doubt=0)[0, 0] == approx(0.64 / 0.78)
+
+
+def test_lift_keeps_a_signal_that_only_catches_the_rare_costly_class():
+    def rows(n_rows, seed):
+        rng = np.random.default_rng(seed)
+        labels = rng.choice(3, n_rows, p=[0.45, 0.45, 0.1])
+        main, rare = rng.normal(size=(2, n_rows, 3))
+        main[np.arange(n_rows), labels % 2] += 1.5  # it takes a crack for the first class
+        rare[:, 2] += 3.0 * (labels == 2)
+        return {"main": main, "rare": rare, "label": labels}
+
+    config = {
+        "classes": ["left", "right", "crack"],
+        "prior": [0.4995, 0.4995, 0.001],
+        "signals": {"main": "logits", "rare": "logits"},
+        "decision": {"costs": {"ask": 0.5, "mistakes": {"crack": {"left": 500, "right": 500}}}},
+    }
+    lift = edgefuse.evaluate(edgefuse.fit(config, rows(1500, 0)), rows(3000, 1)).lift["rare"]
+    assert lift.log_loss_change < 0.01 and lift.cost_change > 0 and lift.verdict == "keep"
+
+
+def test_lift_keeps_the_cheap_first_stage_of_early_exit():
+    def rows(n_rows, seed):
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(4, size=n_rows)
+        dear = 3.5 * np.eye(4)[labels] + rng.normal(size=(n_rows, 4))
+        return {"cheap": dear + 0.7 * rng.normal(size=(n_rows, 4)), "dear": dear, "label": labels}
+
+    signals = {n: {"kind": "logits", "cost": {"ms": ms}} for n, ms in (("cheap", 1), ("dear", 20))}
+    config = {"classes": list("abcd"), "signals": signals, "fusion": {"early_exit": 0.02}}
+    artifact, test = edgefuse.fit(config, rows(2000, 0)), rows(1000, 1)
+    lift = edgefuse.evaluate(artifact, test).lift["cheap"]
+    assert lift.verdict == "keep" and lift.ms_change > 5
+    assert edgefuse.evaluate(artifact, test, early_exit=False).lift["cheap"].verdict == "cut"
+
+
+def test_lift_counts_a_shared_model_once(tmp_path):
+    def rows(n_rows, seed):
+        data = lift_rows(n_rows, seed)
+        return {
+            "x": data["strong"].astype(np.float32),
+            "weak": data["weak"],
+            "label": data["label"],
+        }
+
+    path = onnx_dense(tmp_path / "m.onnx", np.eye(4, dtype=np.float32))
+    shared = {"kind": "logits", "model": str(path), "reads": "x", "cost": {"ms": 10}}
+    signals = {"one": shared, "two": shared, "weak": {"kind": "logits", "cost": {"ms": 3}}}
+    artifact = edgefuse.fit({"classes": list("abcd"), "signals": signals}, rows(500, 0))
+    lift = edgefuse.evaluate(artifact, rows(300, 1)).lift
+    assert [one.ms for one in lift.values()] == [10, 10, 3]
+    assert [one.ms_change for one in lift.values()] == approx([0, 0, -3])

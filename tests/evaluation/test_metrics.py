@@ -64,3 +64,17 @@ def test_published_top_class_ece(shared_data):
 def test_wrong_arrays_are_refused(p, labels, cause):
     with pytest.raises(edgefuse.DataError, match=cause):
         metrics.ece(p, labels)
+
+
+def test_the_areas_agree_with_scikit_learn_on_tied_and_weighted_rows():
+    rng = np.random.default_rng(0)
+    p = rng.random(400).round(1)
+    labels = rng.random(400) < p
+    for weights in (None, rng.random(400)):
+        for ours, theirs in (
+            (metrics.auroc, sklearn.metrics.roc_auc_score),
+            (metrics.average_precision, sklearn.metrics.average_precision_score),
+        ):
+            assert ours(p, labels, weights) == approx(theirs(labels, p, sample_weight=weights))
+    with pytest.raises(edgefuse.DataError, match="rows of both"):
+        metrics.auroc(p, np.ones(400))
