@@ -166,7 +166,8 @@ class Panel:
         if not is_whole:  # a signal that comes back is measured from where it left off
             latest = np.zeros((len(track), 1, track.shape[2]), np.intp)
             np.maximum.accumulate(present * np.arange(1, track.shape[2]), 1, out=latest[:, 0, 1:])
-            track = np.take_along_axis(track, latest, axis=2)
+            starts = np.arange(0, track.size, track.shape[2]).reshape(len(track), -1, 1)
+            track = track.take(latest + starts)  # as `take_along_axis`, in a fifth of the time
         change = track[:, :, 1:] - track[:, :, :-1]
         distance = np.einsum("skr,skr->sr", change, change) / self._steps
         # A scene that stays the same for an hour is one piece of evidence, not thousands.

@@ -80,6 +80,16 @@ class Fuser:
         return sigmoid(self.log_prior) if self.multi_label else np.exp(self.log_prior)
 
     @cached_property
+    def like_signals(self) -> list[list[int]]:
+        """The signals in groups that can run as one. Every program keeps them in this order."""
+        like: dict[object, list[int]] = {}
+        # Signals with no steps come first, since in a block they are summed as they lie in memory.
+        for s in sorted(range(len(self.maps)), key=lambda s: self.maps[s].has_steps):
+            term = self.terms[s]
+            like.setdefault((self.maps[s].form, term.is_matrix, term.joint is None), []).append(s)
+        return list(like.values())
+
+    @cached_property
     def sees(self) -> np.ndarray:
         """Bool (signals, classes): the classes that each signal knows."""
         sees = np.ones((len(self.maps), self.n_classes), bool)

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgefuse.config.values import TRUTH_WORDS, as_truths
 from edgefuse.fusion.arrays import rows_of
+from edgefuse.fusion.curves import Curves, value_curves
 from edgefuse.fusion.screen import Screen
 from edgefuse.fusion.shapes import is_index, is_real, need
 from edgefuse.fusion.softmax import by_column, log_softmax, softmax
@@ -87,7 +88,7 @@ class SignalMap:
         is_softmax = self.zero is not None and not self.odds
         return Screen(is_output=True, is_softmax=is_softmax, is_sigmoid=self.odds)
 
-    @property
+    @cached_property
     def has_steps(self) -> bool:
         """Whether its features are anything but its inputs."""
         return self.form != SignalMap(self.n_inputs).form
@@ -188,11 +189,9 @@ def feature_steps(maps: Sequence[SignalMap]) -> list[Step]:
         sharpness = each("sharpness", first.n_columns)
         steps.append(lambda x: log_softmax(x * sharpness))
     if first.curve is not None:
-        steps.append(
-            _piecewise_linear([m.curve for m in maps if m.curve is not None], first.n_columns)
-        )
+        steps.append(Curves([m.curve for m in maps if m.curve is not None], first.n_columns))
     if first.knots is not None and first.heights is not None:
-        steps.append(_curves(first.knots, first.heights))
+        steps.append(value_curves(first.knots, first.heights))
     if (take := first.take) is not None:
         is_taken = (take >= 0).astype(np.float32)
         steps.append(lambda x: x[..., take] * is_taken)
@@ -209,41 +208,6 @@ def _best_of_each(owners: np.ndarray) -> Step:
     if len(starts) == len(owners):
         return lambda x: x[..., columns]
     return lambda x: np.maximum.reduceat(x[..., columns], starts, axis=-1)
-
-
-def _curves(knots: np.ndarray, heights: np.ndarray) -> Step:
-    """Follow one value along a curve for each feature, as a sum of ramps."""
-    starts, lowest = knots.astype(np.float32), heights[0].astype(np.float32)
-    # A last ramp that does not rise, so that a single knot needs no case of its own.
-    spans = np.append(np.diff(starts), np.float32(1))
-    rises = np.diff(heights, axis=0, append=heights[-1:]).astype(np.float32)
-    zeros = np.zeros_like(spans)
-    return lambda x: (np.minimum(np.maximum(x - starts, zeros), spans) / spans) @ rises + lowest
-
-
-def _piecewise_linear(curves: Sequence[np.ndarray], width: int) -> Step:
-    """Follow each signal's curve as a sum of ramps: with so few knots that beats searching them."""
-    n_ramps = max(max(curve.shape[1] for curve in curves) - 1, 1)
-    ramps = np.zeros((4, len(curves), n_ramps), np.float32)
-    for s, curve in enumerate(curves):
-        span, rise = np.diff(curve.astype(np.float64))
-        ramps[:3, s, : len(span)] = curve[0, :-1], span, (rise / span).clip(-1e30, 1e30)
-    starts, spans, slopes, zeros = ramps.repeat(width, axis=1)  # each (all columns, ramps)
-    lowest = np.array([curve[1, :1] for curve in curves], np.float32).repeat(width, axis=1)
-    ones = np.ones(n_ramps, np.float32)
-
-    def bend(x: np.ndarray) -> np.ndarray:
-        if x.ndim == 2 or type(x) is not np.ndarray:
-            risen = np.maximum(x.reshape((*x.shape[:-2], len(starts), 1)) - starts, zeros)
-            return (np.minimum(risen, spans) * slopes).dot(ones).reshape(x.shape) + lowest
-        # The same for a block, which has one curve: with the longest axis innermost.
-        bent = np.full_like(x, lowest.item(0), np.float32)
-        for start, span, slope in ramps[:3, 0].T:
-            risen = np.subtract(x, start, dtype=np.float32)
-            bent += np.multiply(risen.clip(0, span, out=risen), slope, out=risen)
-        return bent
-
-    return bend
 
 
 def cycle_positions(keys: np.ndarray, period: float) -> np.ndarray:

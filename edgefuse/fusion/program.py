@@ -43,6 +43,9 @@ class Parameters(Protocol):
     multi_label: bool
 
     @property
+    def like_signals(self) -> list[list[int]]: ...
+
+    @property
     def sees(self) -> np.ndarray: ...
 
     @property
@@ -62,21 +65,19 @@ class Program:
     """
 
     def __init__(self, fuser: Parameters, signals: Sequence[int], one_row: bool) -> None:
-        like: dict[object, list[int]] = {}
-        # Signals with no steps come first, since in a block they are summed as they lie in memory.
-        for s in sorted(signals, key=lambda s: fuser.maps[s].has_steps):
-            form = fuser.maps[s].form, fuser.terms[s].is_matrix, fuser.terms[s].joint is None
-            # Stacking saves calls, which only a row needs; a block would pay for the copy.
-            like.setdefault(form if one_row else s, []).append(s)
-        self._fuser, self.signals = fuser, tuple(s for group in like.values() for s in group)
+        like = [own for group in fuser.like_signals if (own := [s for s in group if s in signals])]
+        self._fuser, self.signals = fuser, tuple(s for group in like for s in group)
+        # Stacking saves calls, which only a row needs; a block would pay for the copy.
+        like = like if one_row else [[s] for s in self.signals]
         edges = [0, *accumulate(fuser.maps[s].n_inputs for s in self.signals)]
         self.columns, self._stacks = list(map(slice, edges, edges[1:])), []
-        for group in like.values():
+        for group in like:
             i = self.signals.index(group[0])
             maps, terms = [fuser.maps[s] for s in group], [fuser.terms[s] for s in group]
             part = slice(edges[i], edges[i + len(group)]) if one_row else i
             self._stacks.append(Stack(maps, terms, i, part))
         self._bounded = [s for s in self._stacks if s.screen.is_softmax or s.screen.is_sigmoid]
+        self._is_one_product = one_row and not any(stack.is_diagonal for stack in self._stacks)
         self.n_bytes = sum(stack.n_bytes for stack in self._stacks)
 
         self._order = order = np.array(self.signals, np.intp)
@@ -95,18 +96,10 @@ class Program:
         ]
 
     def is_clear(self, inputs: Inputs) -> bool:
-        """Say quickly that every signal is usable on every row. If not, ask `screened`."""
-        for x in [inputs] if type(inputs) is np.ndarray else [x.ravel("K") for x in inputs]:
-            if not np.vdot(x, x) < inf:  # unlike `dot`, it overflows without a warning
-                return False
-        return self.are_probabilities(inputs)
-
-    def are_probabilities(self, inputs: Inputs) -> bool:
-        """The part of `is_clear` that is left once the inputs are known to be finite."""
-        for stack in self._bounded:  # noqa: SIM110 (a generator would cost a row 5%)
-            if not stack.screen.is_clear(stack.inputs(inputs)):
-                return False
-        return True
+        """Say quickly that every signal is usable on every row of a block. Else ask `screened`."""
+        # Unlike `dot`, `vdot` overflows without a warning.
+        are_finite = all(np.vdot(flat := x.ravel("K"), flat) < inf for x in inputs)
+        return are_finite and all(s.screen.is_clear(s.inputs(inputs)) for s in self._bounded)
 
     def screened(self, inputs: Inputs) -> tuple[Inputs, np.ndarray]:
         """Return a block's inputs with 0 where unusable, and bool (rows, signals) for the rest."""
@@ -138,6 +131,8 @@ class Program:
         bias = sum(map(product, gates, self._offsets), fuser.log_prior)
         if fuser.offset is not None:
             bias = bias + (row_sums(quality) > 0) * fuser.offset
+        if self._is_one_product:
+            return self._as_one_product(gates, bias)
         first, *others = (stack.weigher(gates) for stack in self._stacks)
 
         def log_odds(inputs: Inputs) -> np.ndarray:
@@ -173,6 +168,15 @@ class Program:
         """Like `evidence`, for each signal as if it were the only one. `present` holds 1 or 0."""
         apart = self._apart([present])
         return lambda inputs: self._confined(apart(inputs), present, alone=True)
+
+    def _as_one_product(self, gates: Sequence[np.ndarray], bias: np.ndarray) -> Run:
+        bases, matrices, biases = zip(*(s.linear_form(gates) for s in self._stacks), strict=True)
+        matrix, bias = np.concatenate(matrices), sum(biases, bias)
+        if not any(self._fuser.maps[s].has_steps for s in self.signals):
+            return lambda x: x.dot(matrix) + bias
+        if len(bases) == 1:
+            return lambda x: bases[0](x).dot(matrix) + bias
+        return lambda x: np.concatenate([basis(x) for basis in bases]).dot(matrix) + bias
 
     def _log_pool(self, quality: np.ndarray, present: np.ndarray) -> Run:
         apart, slopes = self._apart(self.gates(quality)), self._fuser.trust

@@ -5,6 +5,7 @@ This is the only arithmetic that is written twice, and a property test holds it 
 
 from __future__ import annotations
 
+from bisect import bisect
 from math import exp
 
 import numpy as np
@@ -23,10 +24,8 @@ class RowRule:
         """`trust` and `available` are (signals,), as for `DecisionPolicy.judge`."""
         thresholds, guards, refusal = policy.limits(available[None])
         self._policy, self._cap, self._probabilities = policy, fuser.cap, fuser.probabilities
-        self._floor, self._surely_capped = (
-            fuser.floor,
-            fuser.cap * (1 + fuser.n_classes * fuser.floor),
-        )
+        self._floor = fuser.floor
+        self._surely_capped = fuser.cap * (1 + fuser.n_classes * fuser.floor)
         self._thresholds: list[float] = thresholds[0].tolist()
         self._thresholds *= len(policy.config.classes) // len(self._thresholds)
         self._guards = [*zip(policy.rule.guard_classes.tolist(), guards[0].tolist(), strict=False)]
@@ -46,21 +45,18 @@ class RowRule:
                 confidence /= float(np.maximum(shares, self._floor).sum())
         else:
             values = scores.tolist()
-            top = max(values)
-            best = values.index(top)
-            if -100 < top < 100:  # nothing can overflow, so the top need not be subtracted
-                powers = [*map(exp, values)]
-            else:
-                powers = [exp(value - top) for value in values]
+            ranked = sorted(values)
+            best = values.index(top := ranked[-1])
+            # Where nothing can overflow, the top need not be subtracted.
+            powers = [*map(exp, ranked)] if -100 < top < 100 else [exp(x - top) for x in ranked]
             total = sum(powers)
-            confidence = share = powers[best] / total
-            if share < self._surely_capped and min(powers) < (least := self._floor * total):
-                confidence = powers[best] / sum([x if x > least else least for x in powers])
-        label, confidence, worthwhile = (
-            best,
-            confidence if confidence < self._cap else self._cap,
-            True,
-        )
+            confidence = share = powers[-1] / total
+            if powers[0] < (least := self._floor * total) and share < self._surely_capped:
+                n_raised = bisect(powers, least)
+                confidence = powers[-1] / (n_raised * least + sum(powers[n_raised:]))
+        label, worthwhile = best, True
+        if confidence > self._cap:
+            confidence = self._cap
         if self._has_costs:
             cheapest, is_worthwhile = self._policy.cheapest(softmax(scores))
             label, worthwhile = int(cheapest), bool(is_worthwhile)

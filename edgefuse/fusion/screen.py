@@ -29,6 +29,14 @@ class Screen(NamedTuple):
     is_softmax: bool = False
     is_sigmoid: bool = False  # each column is a probability of its own
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """No single value between these two is refused for its size."""
+        low, high = self.range or (-inf, inf)
+        if self.is_output:
+            low, high = max(low, 0 if self.is_softmax else -1e19), min(high, 1e19)
+        return (max(low, 0), min(high, 1)) if self.is_sigmoid else (low, high)
+
     def faults(self, x: np.ndarray) -> Faults:
         """Return the rows that each check refuses."""
         with np.errstate(all="ignore"):
@@ -59,11 +67,7 @@ class Screen(NamedTuple):
             return not x.size
         flat = x.ravel("K")
         least, most = flat.item(flat.argmin()), flat.item(flat.argmax())  # NaN, if any is
-        low, high = self.range or (-inf, inf)
-        if self.is_output:
-            low, high = max(low, 0 if self.is_softmax else -1e19), min(high, 1e19)
-        if self.is_sigmoid:
-            low, high = max(low, 0), min(high, 1)
+        low, high = self.bounds
         if not low <= least <= most <= high:
             return False
         if self.missing_value is not None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import iadd, imul
+from operator import iadd, imul, itemgetter
 from typing import Any
 
 import numpy as np
 
+from edgefuse.fusion.curves import Curves
 from edgefuse.fusion.maps import SignalMap, feature_steps
 from edgefuse.fusion.softmax import FEW_CLASSES, by_column
 
@@ -61,6 +62,7 @@ class Stack:
         self._weights = [np.array([dense(t.weights) if t.is_matrix else t.weights for t in terms])]
         if terms[0].joint is not None:
             self._weights.append(np.array([t.joint[:-1] for t in terms if t.joint is not None]))
+        self.is_diagonal = not terms[0].is_matrix
         self.n_bytes = sum(weights.nbytes for weights in self._weights)
 
     def inputs(self, inputs: Inputs) -> np.ndarray:
@@ -83,9 +85,9 @@ class Stack:
         `gates` holds the main and any joint gates, each (..., all signals). With `apart` the
         evidence is not summed: (..., signals, classes).
         """
-        features, part = self.features, self.part
-        gated = [(g[..., self.signals], w) for g, w in zip(gates, self._weights, strict=False)]
+        features = self.features
         if gates[0].ndim > 1:  # a block, whose stacks hold one signal each
+            gated = [(g[..., self.signals], w) for g, w in zip(gates, self._weights, strict=False)]
 
             def weigh_by_row(inputs: Inputs) -> np.ndarray:
                 x = features(inputs)
@@ -93,16 +95,35 @@ class Stack:
                 return total[:, None] if apart else total
 
             return weigh_by_row
-        # Gates that serve every row go into the weights, once.
-        weights = reduce(np.add, [(w.T * gate).T for gate, w in gated]).astype(np.float32)
-        if apart or weights.ndim == 2:
-            return lambda inputs: _weigh(features(inputs), weights, apart)
-        matrix = weights.reshape(-1, weights.shape[-1])
-        if self._steps:
-            return lambda inputs: product(_flat(features(inputs)), matrix)
-        if isinstance(part, int):
-            return lambda inputs: inputs[part] @ matrix
-        return lambda inputs: inputs[part].dot(matrix)  # half the overhead, but a slower loop
+        weights = self._gated(gates)
+        if not (self._steps or apart or self.is_diagonal) and isinstance(part := self.part, int):
+            return lambda inputs: inputs[part] @ weights[0]
+        return lambda inputs: _weigh(features(inputs), weights, apart)
+
+    def linear_form(self, gates: Sequence[np.ndarray]) -> tuple[Run, np.ndarray, Any]:
+        """For one row and no diagonal: the same evidence, as `basis(inputs) @ matrix + bias`."""
+        weights, steps, part, shape = self._gated(gates), self._steps, self.part, self._shape
+        matrix, bias = weights.reshape(-1, weights.shape[-1]), np.zeros((), np.float32)
+        ramps = None
+        if steps and isinstance(curves := steps[-1], Curves):  # whose last step is linear too
+            (matrix, bias), steps, ramps = curves.on_ramps(matrix), steps[:-1], curves.ramps
+        if not steps:
+            return (lambda x: ramps(x[part])) if ramps else itemgetter(part), matrix, bias
+
+        def basis(inputs: np.ndarray) -> np.ndarray:
+            x = inputs[part].reshape(shape)
+            for step in steps:
+                x = step(x)
+            return ramps(x.ravel()) if ramps else x.ravel()
+
+        return basis, matrix, bias
+
+    def _gated(self, gates: Sequence[np.ndarray]) -> np.ndarray:
+        """Gates that serve every row go into the weights, once."""
+        pairs = zip(gates, self._weights, strict=False)
+        return reduce(np.add, [(w.T * gate[self.signals]).T for gate, w in pairs]).astype(
+            np.float32
+        )
 
 
 def dense(weights: np.ndarray) -> np.ndarray:
@@ -126,8 +147,4 @@ def _weigh(x: np.ndarray, weights: np.ndarray, apart: bool) -> np.ndarray:
         return x * weights if apart else np.ones(len(x), np.float32).dot(x * weights)
     if apart:
         return (x[:, None, :] @ weights)[:, 0]
-    return _flat(x).dot(weights.reshape(-1, weights.shape[-1]))
-
-
-def _flat(x: np.ndarray) -> np.ndarray:
-    return x.ravel() if x.ndim == 2 else x[:, 0]
+    return x.ravel().dot(weights.reshape(-1, weights.shape[-1]))

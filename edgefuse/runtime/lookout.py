@@ -42,7 +42,7 @@ class Lookouts:
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
         self.by_site: dict[str, Lookout] = {}
-        self._places = lru_cache(256)(self._places_of)
+        self._layout = lru_cache(1024)(self._layout_of)
 
     def at(self, site: str) -> Lookout:
         if (found := self.by_site.get(site)) is None:
@@ -66,17 +66,12 @@ class Lookouts:
     def opinions(self, rows: list[Noted], odd: Mapping[int, Mapping[int, int]]) -> Opinions:
         """Return what the signals said on single rows. `odd` is {row: {signal: its code}}."""
         program, alone, order = self._whole
-        table = np.zeros((program.columns[-1].stop, len(rows)), np.float32)
-        present = np.zeros((len(order), len(rows)), bool)
         programs, inputs, held = zip(*rows, strict=True)
-        for own in (kinds := set(programs)):
-            columns, signals = self._places(own.signals)
-            if len(kinds) == 1:
-                table[columns], present[signals] = np.array(inputs).T, True
-            else:
-                where = [i for i, other in enumerate(programs) if other is own]
-                table[columns[:, None], where] = np.array([inputs[i] for i in where]).T
-                present[signals[:, None], where] = True
+        layouts = {own: self._layout(own.signals) for own in set(programs)}
+        marks = np.frombuffer(bytearray().join(map(layouts.__getitem__, programs)), bool)
+        marks, width = marks.reshape(len(rows), -1), program.columns[-1].stop
+        present, table = marks[:, width:].T.copy(), np.zeros((width, len(rows)), np.float32)
+        table.T[marks[:, :width]] = np.concatenate(inputs)
         if any(held):
             present &= (
                 np.array(held, np.uint64) >> np.arange(len(order), dtype=np.uint64)[:, None] & 1
@@ -98,12 +93,12 @@ class Lookouts:
         alone = program.alone(np.ones(len(fuser.maps), np.float32))
         return program, alone, np.argsort(program.signals)
 
-    def _places_of(self, signals: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """Return where some signals' joined inputs stand among those of all, and the signals."""
+    def _layout_of(self, signals: tuple[int, ...]) -> bytes:
+        """Mark the columns of some signals among those of all, and then the signals themselves."""
         program = self._whole[0]
-        own = dict(zip(program.signals, program.columns, strict=True))
-        columns = [np.arange(own[s].start, own[s].stop) for s in signals]
-        return np.concatenate([np.zeros(0, np.intp), *columns]), np.array(signals, np.intp)
+        widths = [own.stop - own.start for own in program.columns]
+        is_given = np.array([s in signals for s in range(len(widths))])
+        return is_given[list(program.signals)].repeat(widths).tobytes() + is_given.tobytes()
 
 
 class Lookout:

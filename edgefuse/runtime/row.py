@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy import concatenate, ndarray
+from numpy import frombuffer, ndarray
 
 from edgefuse.errors import ReadingError
 from edgefuse.fusion import reasons
@@ -27,6 +27,7 @@ from edgefuse.runtime.scope import Compiled, Scope
 from edgefuse.runtime.signals import FLOAT32, Signal
 
 _HISTORY_LOCK = threading.Lock()
+_join = bytearray().join
 
 
 class Row:
@@ -34,7 +35,8 @@ class Row:
 
     Attributes
     ----------
-    values : by signal index, what the program takes; None until it has that
+    values : by signal index, what the program takes, or None until it has that. They are float32
+        numbers as bytes, which are copied and joined faster than arrays
     missing : {signal index: reason}
     used, skipped : sets of signals, as bits
     held : likewise, those whose reading a stream has kept so long that it is no news to the watch
@@ -87,21 +89,24 @@ class Row:
 
     def fetch(self, signals: Sequence[int]) -> None:
         read, missing, by_index = self.readings.get, self.missing, self._signals
-        waiting = []
+        values, used, waiting = self.values, 0, []
         for s in signals:
             if s in missing:
                 continue
             signal = by_index[s]
             x = read(signal.reading)
-            if type(x) is ndarray and x.shape == signal.ready_shape and x.dtype == FLOAT32:
-                self.values[s] = x
-                self.used |= 1 << s
+            if type(x) is ndarray and x.shape == signal.ready_shape and x.dtype is FLOAT32:
+                if (x := x.tobytes()) == signal.blank:
+                    missing[s] = reasons.ABSENT
+                else:
+                    values[s], used = x, used | 1 << s
             elif x is None:
                 missing[s] = reasons.ABSENT
             elif signal.model is None and not callable(x):
                 self._settle(signal, x, None)
             else:
                 waiting.append(signal)
+        self.used |= used
         if waiting:
             self._run_nodes(waiting)
 
@@ -119,7 +124,7 @@ class Row:
                 reason, x = signal.node.refusal(self.readings), self.readings.get(signal.reading)
                 if reason is None and signal.model is None and not callable(x):
                     x, reason = signal.view(x)
-                    reason = reason or (self._refusal(s, x) if type(x) is ndarray else None)
+                    reason = reason or (self._refusal(s, x) if type(x) is bytes else None)
                 self.missing[s] = reason or reasons.SKIPPED
                 self.skipped |= (reason is None) << s
         if self.skipped and self.lookout is not None and self.lookout.wants_all:
@@ -142,7 +147,7 @@ class Row:
             if evidence is None:
                 self.missing[s] = reasons.ABSENT
             else:
-                self.values[s] = evidence
+                self.values[s] = evidence.tobytes()
                 self.used |= 1 << s
 
     def decision(self) -> Decision:
@@ -172,7 +177,7 @@ class Row:
         if self._fused is not None and self._fused[0] == self.used:
             _, joined, scores = self._fused
         else:
-            joined = concatenate(compiled.pick(self.values))  # a copy, as callers reuse buffers
+            joined = frombuffer(_join(compiled.pick(self.values)), FLOAT32)
             if not compiled.is_plain(joined):
                 if self._refuse_unusable(compiled):
                     return self._fuse()
@@ -209,8 +214,8 @@ class Row:
         else:
             lookout.note((doubted.program, doubted.pulled, self.held))
 
-    def _refusal(self, signal: int, x: np.ndarray) -> str | None:
-        return self._scope.fuser.maps[signal].screen.reason(x)
+    def _refusal(self, signal: int, x: bytes) -> str | None:
+        return self._scope.fuser.maps[signal].screen.reason(frombuffer(x, FLOAT32))
 
     def _run_nodes(self, signals: list[Signal]) -> None:
         if self._shared is None:
@@ -249,11 +254,11 @@ class Row:
             output, reason = signal.view(output)
             if type(output) is tuple:
                 self._keys, output = {**self._keys, s: output[0]}, output[1]
-        if reason is None:
+        if reason is None and output != signal.blank:
             self.values[s] = output
             self.used |= 1 << s
         else:
-            self.missing[s] = reason
+            self.missing[s] = reason or reasons.ABSENT
 
 
 def _random() -> float:

@@ -14,8 +14,8 @@ from edgefuse.errors import choices
 from edgefuse.fusion.doubt import Veto
 from edgefuse.fusion.health import Health
 from edgefuse.fusion.label_rule import LabelPolicy, LabelRowRule, policy_for
-from edgefuse.fusion.ranges import UNBOUNDED
 from edgefuse.fusion.row_rule import RowRule
+from edgefuse.fusion.screen import MOST_PROBABILITY_SUM
 
 Part = tuple[np.ndarray | slice, "Scope"]  # some rows, and what decides on them
 _MOST_WARNINGS = 100
@@ -89,6 +89,14 @@ class Scope:
     def veto(self) -> Veto:
         return Veto(self.policy, self.fuser, self.general)
 
+    def box(self, signal: int) -> np.ndarray:
+        """Return float32 (2, width): lows and highs between which no value is refused or far."""
+        signal_map = self.fuser.maps[signal]
+        bounds = np.array(signal_map.screen.bounds, np.float32)
+        if signal in self.ranges:
+            return self.ranges[signal].box(signal_map.n_inputs).clip(*bounds)
+        return bounds[:, None].repeat(signal_map.n_inputs, axis=1)
+
     def compile(self, used: int, skipped: int, quality: np.ndarray | None) -> Compiled:
         """Return the program and rule for sets of signals given as bits, and their qualities."""
         key = (used, skipped) if quality is None else (used, skipped, quality.tobytes())
@@ -126,32 +134,25 @@ class Compiled:
             if isinstance(scope.policy, LabelPolicy)
             else RowRule(scope.policy, scope.fuser, trust, is_used | is_skipped)
         )
-        self.pick: Callable[[list[Any]], Any] = lambda values: (
-            [values[s] for s in program.signals] or [np.zeros(0, np.float32)]
-        )
+        self.pick: Callable[[list[Any]], Any] = lambda values: [values[s] for s in program.signals]
         if len(program.signals) > 1:
             self.pick = itemgetter(*program.signals)
-        self._own = [
-            (s, own)
-            for s, own in zip(program.signals, program.columns, strict=True)
-            if s in scope.ranges
-        ]
-        box = np.full(
-            (2, program.columns[-1].stop if program.signals else 0), UNBOUNDED, np.float32
+        columns = dict(zip(program.signals, program.columns, strict=True))
+        self._own = [(s, own) for s, own in columns.items() if s in scope.ranges]
+        softmaxes = [own for s, own in columns.items() if scope.fuser.maps[s].screen.is_softmax]
+        self._low, self._high = np.concatenate(
+            [np.zeros((2, 0), np.float32), *map(scope.box, columns)], 1
         )
-        box[0] = -UNBOUNDED
-        for s, own in self._own:
-            box[:, own] = scope.ranges[s].box(own.stop - own.start)
-        self._low, self._high = box
+        self._sums = np.zeros((len(softmaxes), len(self._low)), np.float32) if softmaxes else None
+        for marks, own in zip(() if self._sums is None else self._sums, softmaxes, strict=True):
+            marks[own] = 1
 
     def is_plain(self, joined: np.ndarray) -> bool:
         """Say quickly that every signal is usable, and that no output is far."""
-        if not self._own:
-            return self.program.is_clear(joined)
         # NaN fails both comparisons, and bytes are searched much faster than `all` would.
         if 0 in (joined >= self._low).tobytes() or 0 in (joined <= self._high).tobytes():
             return False
-        return self.program.are_probabilities(joined)
+        return self._sums is None or max(self._sums.dot(joined).tolist()) <= MOST_PROBABILITY_SUM
 
     def outside(self, joined: np.ndarray) -> list[int]:
         """Return the signals whose outputs may be far."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -21,6 +23,7 @@ from edgefuse.runtime.readings import as_numbers
 
 FLOAT32 = np.dtype(np.float32)
 _FLOATS = (float, np.float32, np.float64)
+_TEXTS, _NUMBERS = (str, bytes), (int, float, np.number, np.bool_)
 
 
 class Signal:
@@ -32,9 +35,12 @@ class Signal:
     shows : the node whose boxes a decision lists for it, and which of them; or None
     widths : the numbers that an output may hold; empty if any number will do
     ready_shape : a float32 reading of this shape needs no view, only the program's own screen
+    blank : the bytes of such a reading when it is absent
     """
 
     shows: tuple[Node, Selection] | None = None
+    blank = b""
+    _pack: Callable[..., bytes] | None = None
 
     def __init__(
         self,
@@ -77,7 +83,8 @@ class Signal:
         is_changed = gallery or (self._labels and not self._labels.is_identity)
         self._is_plain = not (self.model or is_changed or self._screen != Screen(is_output=True))
         if self._is_plain and fitted:
-            self.ready_shape = (fitted,)
+            self.ready_shape, self._pack = (fitted,), struct.Struct(f"={fitted}f").pack
+            self.blank = np.full(fitted, np.nan, FLOAT32).tobytes()
         if self.model and self.widths and self.model.width not in self.widths:
             raise ModelError(
                 f"signal {name!r}: {self.spec.model} returns {self.model.width} numbers; expected "
@@ -91,9 +98,12 @@ class Signal:
         return GivenSignal(self._config, self.name, self.model.width, self.gallery, self._map)
 
     def view(self, output: Any) -> Result:
-        """Return what the program takes, float32 (width,), or the reason why there is none."""
-        if type(output) in _FLOATS and self.ready_shape == (1,) and -1e30 < output < 1e30:
-            return np.array([output], FLOAT32), None
+        """Return what the program takes, as float32 bytes, or the reason why there is none."""
+        if self._pack is not None and (type(output) in _FLOATS or type(output) is list):
+            try:
+                return self._pack(*output) if type(output) is list else self._pack(output), None
+            except (struct.error, OverflowError, TypeError):
+                pass  # what is wrong with it is found below
         if type(output) is Found:
             output = output.scores
         elif hasattr(output, "keys") and self.spec.traits.per_class:
@@ -112,7 +122,7 @@ class Signal:
             x = self._finish(x.astype(FLOAT32, copy=False))
             if x[0] != x[0]:  # an embedding of zeros has no direction
                 return None, reasons.ABSENT
-        return x, None
+        return x.tobytes(), None
 
     def view_rows(self, column: np.ndarray) -> tuple[np.ndarray | None, Faults]:
         """Return outputs (rows, width), NaN where they are refused here, and why."""
@@ -227,16 +237,17 @@ class CategorySignal(Signal):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._known = lru_cache(1024)(self._view_of)
+        self._known = lru_cache(1024, typed=True)(self._view_of)
 
     def view(self, output: Any) -> Result:
         """Return (key, the program's input). An unseen key has a reason, but is still logged."""
+        if isinstance(output, _TEXTS):
+            return self._known(output) if len(output) < 200 else self._view_of(output)
+        if isinstance(output, _NUMBERS):
+            return self._known(output)
         if isinstance(output, np.ndarray) and output.size == 1:
-            output = output.item()
-        if not isinstance(output, str | bytes | int | float | np.generic):
-            raise self._wrong(f"a {type(output).__name__}")
-        key = category_key(output)
-        return self._known(key) if len(key) < 200 else self._view_of(key)
+            return self.view(output.item())
+        raise self._wrong(f"a {type(output).__name__}")
 
     def view_rows(self, column: np.ndarray) -> tuple[np.ndarray, Faults]:
         """Return keys (rows,), "" where they are refused, and why."""
@@ -250,11 +261,11 @@ class CategorySignal(Signal):
         keys[found != ""] = ""
         return keys, {reasons.OUT_OF_RANGE: found == reasons.OUT_OF_RANGE}
 
-    def _view_of(self, key: str) -> Result:
-        if reason := self._refusal(key):
+    def _view_of(self, value: Any) -> Result:
+        if reason := self._refusal(key := category_key(value)):
             return None, reason
         x = np.zeros(1) if self._map is None else self._map.inputs(np.array([key]))[0]
-        return (key, x), None if np.isfinite(x).all() else reasons.UNSEEN
+        return (key, x.tobytes()), None if np.isfinite(x).all() else reasons.UNSEEN
 
     def _refusal(self, key: str) -> str | None:
         if key in ("", category_key(self.spec.missing_value)):
