@@ -65,6 +65,18 @@ class Rivals:
             "stack per subset": self.per_subset(data),
         }
 
+    def plain(self, data):
+        """Like `probabilities`, for the average, the median and the one stack."""
+        logs, present = self._calibrated(data)
+        beliefs = np.where(present.T[:, :, None], np.exp(logs), np.nan)
+        beliefs[:, ~present.any(axis=1)] = self.prior
+        median = np.nanmedian(beliefs, axis=0)
+        return {
+            "average": average(np.exp(logs), present, self.prior),
+            "median": median / median.sum(axis=1, keepdims=True),
+            "stack": self._stack(tuple(range(len(logs)))).predict_proba(np.hstack(logs)),
+        }
+
     def per_subset(self, data):
         """Refit the stack for each set of signals that occurs in `data`."""
         logs, present = self._calibrated(data)
