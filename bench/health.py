@@ -164,7 +164,7 @@ def run(folder):
             costs.append(_cost(name, artifact, columns))
         healthy += _healthy(name, artifact, columns, labels)
     scores = ["Wrongly acted on", "At worst", "Log loss over absent", "Acts on"]
-    main = {m: sum((found[fault][m] for fault in MAIN_FAULTS), []) for m in found["frozen"]}
+    main = {m: np.vstack([found[fault][m] for fault in MAIN_FAULTS]) for m in found["frozen"]}
     rows = ((method, *_summary(cases)) for method, cases in main.items())
     table("One signal frozen, shuffled, or shuffled and times 10", ["Method", *scores], rows)
     rivals = ("health off", "average", "median", "stack")
