@@ -67,14 +67,16 @@ class Live:
     boxes: bool
     keep_asked: str | None
     log: str | None
+    log_max_days: float | None
     connection: dict[str, Any]
 
     @classmethod
     def taken_from(cls, given: dict[str, Any]) -> Live:
         """Take these options out of a command's, which leaves those of `edgefuse.load`."""
-        own = [field.name for field in fields(cls)][:-2]
+        own = [field.name for field in fields(cls)][:-3]
         connection = {key: given.pop(key) for key in _BROKER_KEYS}
-        live = cls(**{key: given.pop(key) for key in own}, log=given["log"], connection=connection)
+        shared = {"log": given["log"], "log_max_days": given["log_max_days"]}
+        live = cls(**{key: given.pop(key) for key in own}, **shared, connection=connection)
         if live.keep_asked and not live.log:
             raise ConfigError("--keep-asked needs --log FILE, where the questions are recorded.")
         return live
@@ -114,9 +116,10 @@ class Live:
 
         if not (self.keep_asked and self.log):
             return Recorder(emit, None, self.boxes)
-        from edgefuse.field.review.store import MediaStore
+        from edgefuse.field.review.store import DEFAULT_MAX_DAYS, MediaStore
 
-        return Recorder(emit, MediaStore(self.keep_asked, self.log), self.boxes)
+        max_days = min(self.log_max_days or DEFAULT_MAX_DAYS, DEFAULT_MAX_DAYS)
+        return Recorder(emit, MediaStore(self.keep_asked, self.log, max_days=max_days), self.boxes)
 
     def loop(self, runtime: Runtime, emit: Callable[[Record], None], is_service: bool) -> Loop:
         from edgefuse.field.sources.loop import Loop

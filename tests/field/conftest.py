@@ -1,7 +1,7 @@
 import pytest
 
 import edgefuse
-from tests.helpers import problem
+from tests.helpers import problem, program
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +15,12 @@ def fitted(tmp_path_factory):
 @pytest.fixture
 def log(tmp_path):
     return tmp_path / "audit.db"
+
+
+@pytest.fixture
+def broker(tmp_path):
+    from tests.field.mosquitto import Mosquitto
+
+    program("mosquitto")
+    with Mosquitto(tmp_path) as running:
+        yield running

@@ -1,13 +1,18 @@
-"""A real Mosquitto on loopback."""
+"""A real Mosquitto on loopback, `edgefuse serve` on it, and a client to talk to that."""
 
 import getpass
+import json
 import os
+import queue
 import socket
 import subprocess
 import threading
 import time
+from contextlib import contextmanager
 
 import paho.mqtt.client as mqtt
+
+from tests.helpers import EDGEFUSE
 
 
 class Mosquitto:
@@ -62,3 +67,40 @@ class Mosquitto:
 
     def __exit__(self, *_):
         self.stop()
+
+
+class Peer:
+    """A sensor board and a subscriber, in one."""
+
+    def __init__(self, broker, **options):
+        self.heard = {t: queue.SimpleQueue() for t in ("decisions", "errors", "alarms", "status")}
+        self._client = broker.client(
+            [f"edgefuse/{topic}" for topic in self.heard],
+            lambda topic, payload: self.heard[topic.partition("/")[2]].put(payload.decode()),
+            **options,
+        )
+        while self.heard["status"].get(timeout=30) != "online":
+            pass
+
+    def send(self, topic, message, prefix="edgefuse/", **options):
+        payload = message if isinstance(message, bytes) else json.dumps(message)
+        return self._client.publish(prefix + topic, payload, **options)
+
+    def next(self, topic):
+        return json.loads(self.heard[topic].get(timeout=20))
+
+    def ask(self, topic, message):
+        self.send(topic, message)
+        return self.next("decisions")
+
+
+@contextmanager
+def serving(broker, artifact, *options, env=None):
+    command = [*EDGEFUSE, "serve", *map(str, (artifact, "--port", broker.port, *options))]
+    child = subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | (env or {}))
+    try:
+        yield child
+    finally:
+        child.terminate()
+        printed = child.communicate(timeout=20)[1].decode()
+    assert (child.returncode, "Traceback" in printed) == (0, False), printed

@@ -181,6 +181,21 @@ def test_a_visit_with_several_labels_waits_until_all_are_sure(rig):
     assert (acted["action"], acted["labels"], acted["unsure"]) == ("act", ["a", "b"], [])
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_an_empty_scene_does_not_end_a_visit(rig, multi_label):
+    event = VISITS["event"] | ({} if multi_label else {"empty": "a"})
+    made = rig(pair(multi_label=multi_label), VISITS | {"event": event})
+    nobody, answers = [-4, -4] if multi_label else A, []
+    for then in ([-4, 4], UNSURE, nobody):
+        made.say(MOTION["mqtt"], {"occupancy": True})
+        assert made.say("face", nobody) == []
+        answers += made.say("face", then) + made.say("face", nobody) + made.wait(11)
+        made.say(MOTION["mqtt"], {"occupancy": False})
+    assert [answer["action"] for answer in answers] == ["act", "ask", "act"]
+    found = [answer.get("labels", answer["label"]) for answer in answers[::2]]
+    assert found == ([["b"], []] if multi_label else ["b", "a"])
+
+
 def test_a_camera_opens_a_visit_and_its_question_keeps_its_picture(rig, tmp_path, log):
     from edgefuse.field.review.store import MediaStore, media_of
 

@@ -1,15 +1,12 @@
 """`edgefuse serve` against a real Mosquitto on loopback."""
 
 import json
-import os
-import queue
 import signal
 import socket
 import ssl
 import subprocess
 import time
 from collections import defaultdict
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -17,56 +14,12 @@ import pytest
 import edgefuse
 from edgefuse.field.sources.broker import Broker, Connection
 from tests.field.helpers import rows_of
-from tests.field.mosquitto import Mosquitto
+from tests.field.mosquitto import Mosquitto, Peer, serving
 from tests.field.sensors import fitted_on_outputs
-from tests.helpers import EDGEFUSE, FUZZ_ROUNDS, cli, mutated, one_signal, problem, program, row_of
+from tests.helpers import FUZZ_ROUNDS, cli, mutated, one_signal, problem, program, row_of
 from tests.model_makers import onnx_hangs, onnx_slow
 
 SURE = [8, 0, 0, 0]
-
-
-class Peer:
-    """A sensor board and a subscriber, in one."""
-
-    def __init__(self, broker, **options):
-        self.heard = {t: queue.SimpleQueue() for t in ("decisions", "errors", "alarms", "status")}
-        self._client = broker.client(
-            [f"edgefuse/{topic}" for topic in self.heard],
-            lambda topic, payload: self.heard[topic.partition("/")[2]].put(payload.decode()),
-            **options,
-        )
-        while self.heard["status"].get(timeout=30) != "online":
-            pass
-
-    def send(self, topic, message, **options):
-        payload = message if isinstance(message, bytes) else json.dumps(message)
-        return self._client.publish(f"edgefuse/{topic}", payload, **options)
-
-    def next(self, topic):
-        return json.loads(self.heard[topic].get(timeout=20))
-
-    def ask(self, topic, message):
-        self.send(topic, message)
-        return self.next("decisions")
-
-
-@pytest.fixture
-def broker(tmp_path):
-    program("mosquitto")
-    with Mosquitto(tmp_path) as running:
-        yield running
-
-
-@contextmanager
-def serving(broker, artifact, *options, env=None):
-    command = [*EDGEFUSE, "serve", *map(str, (artifact, "--port", broker.port, *options))]
-    child = subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | (env or {}))
-    try:
-        yield child
-    finally:
-        child.terminate()
-        printed = child.communicate(timeout=20)[1].decode()
-    assert (child.returncode, "Traceback" in printed) == (0, False), printed
 
 
 def test_sensors_on_several_topics_fuse_and_feedback_is_recorded(broker, fitted, log):

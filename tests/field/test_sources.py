@@ -1,7 +1,9 @@
 """`run` on recordings and streams, the reuse of outputs, and mistakes in the sources file."""
 
+import ctypes.util
 import io
 import json
+import os
 import queue
 import re
 import socket
@@ -33,7 +35,7 @@ from tests.field.sensors import (
     picture,
     write_video,
 )
-from tests.helpers import EDGEFUSE, mutated
+from tests.helpers import EDGEFUSE, mutated, need
 
 av, soundfile = pytest.importorskip("av"), pytest.importorskip("soundfile")
 
@@ -221,6 +223,20 @@ def test_a_stream_is_cut_and_restored_and_decisions_carry_on(artifact, tmp_path,
         camera.close()
     assert child.wait(20) == 0 and "'frame' is missing" in printed and "is back" in printed
     assert "hunter2" not in printed and b"hunter2" not in log.read_bytes()
+
+
+def test_a_microphone_is_read_through_the_systems_own_alsa(artifact, tmp_path):
+    need(ctypes.util.find_library("portaudio"), "libportaudio2")
+    np.full(10**6, 0.8, np.float32).tofile(tmp_path / "sound")
+    device = f'type file; slave.pcm {{type null}}; infile "{tmp_path}/sound"; file "/dev/null"'
+    (tmp_path / "alsa").write_text(f"pcm.default {{{device}}}")
+    command = [*EDGEFUSE, "run", artifact, "--source", "audio=default"]
+    env = os.environ | {"ALSA_CONFIG_PATH": str(tmp_path / "alsa")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as child:
+        record = json.loads(child.stdout.readline())
+        child.terminate()
+        child.communicate(timeout=30)
+    assert (record["label"], record["action"], child.returncode) == ("green", "act", 0)
 
 
 def test_picamera_gives_rgb_from_a_stand_in(monkeypatch):

@@ -18,7 +18,7 @@ from edgefuse.version import __version__
 _DISCOVERY, _BIRTH = "homeassistant/device/{}/config", "homeassistant/status"
 _ACTIONS = ["act", "ask", "block", "abstain"]
 _UNKNOWN, _NOTHING = "None", "nothing"
-_LONGEST_STATE = 255
+_LONGEST_STATE, _MOST_CLASSES = 255, 100
 _LEAST_PERIOD_S = 1.0  # between changes of confidence alone: Home Assistant stores every one
 
 
@@ -31,6 +31,7 @@ class _Device:
     topic: str
     record: Record | None = None
     shown_s: float = 0.0
+    is_behind: bool = False  # whether `record` has yet to be shown
     question: int | None = None  # the id of the latest decision that asked
     drift: str | None = None
     problems: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by kind and name
@@ -93,13 +94,21 @@ class HomeAssistant:
         last, device.record = device.record, record
         if record["action"] == "ask" and "id" in record:
             device.question = record["id"]
-        keys = ("label", "labels", "action", "task")
+        keys = ("label", "labels", "unsure", "action", "task")
         is_new = last is None or any(record.get(key) != last.get(key) for key in keys)
-        is_new |= self._loop.sites.find(device.site).spec.event is not None
-        if is_new or monotonic() - device.shown_s >= _LEAST_PERIOD_S:
+        site = self._loop.sites.find(device.site)
+        is_request = record.get("task", "") != site.roles.task
+        device.is_behind = True
+        if is_new or is_request or site.spec.event is not None:
             self._send_state(device)
-        if is_new:  # never retained: an automation must not run again when Home Assistant starts
+            # Never retained: an automation must not run again when Home Assistant starts.
             self._publish(f"{device.topic}/event", {"event_type": record["action"], **record})
+
+    def catch_up(self) -> None:
+        """Send the changes of confidence that have waited long enough."""
+        for device in self._devices:
+            if device.is_behind and monotonic() - device.shown_s >= _LEAST_PERIOD_S:
+                self._send_state(device)
 
     def show_problem(self, kind: str, site: str, name: str, why: str | None) -> None:
         """Take what is wrong with a signal (`health`) or a `source`; None once nothing is."""
@@ -132,23 +141,35 @@ class HomeAssistant:
         self._publish(f"{device.topic}/answered", _UNKNOWN)
         return None
 
+    @property
+    def _shown_classes(self) -> tuple[str, ...]:
+        """Those that have an entity each."""
+        config = self._loop.runtime.artifact.config
+        return config.classes if config.multi_label and len(config.classes) <= _MOST_CLASSES else ()
+
     def _device_at(self, site: str) -> _Device | None:
         only = self._devices[0] if len(self._devices) == 1 else None
         return next((device for device in self._devices if device.site == site), only)
 
     def _send_state(self, device: _Device) -> None:
-        state = {"label": _UNKNOWN, "confidence": _UNKNOWN, "action": _UNKNOWN, "details": {}}
+        state: dict[str, Any] = dict.fromkeys(("label", "confidence", "action"), _UNKNOWN)
+        state |= {"details": {}, "classes": {}}
         if record := device.record:
             label = record["label"]
             if record.get("labels") is not None and record["action"] != "abstain":
                 label = "; ".join(record["labels"]) or _NOTHING
-            state = {
+            state |= {
                 "label": _UNKNOWN if label is None else _as_option(label),
                 "confidence": round(100 * record["confidence"], 1),
                 "action": record["action"],
                 "details": {key: record.get(key) for key in ("id", "reason", "missing", "task")},
             }
-        device.shown_s = monotonic()
+            if "labels" in record:  # a class that it is unsure of is unknown, and sets nothing off
+                sure = set(self._shown_classes) - set(record["unsure"])
+                state["classes"] = {
+                    _as_id(k): "ON" if k in record["labels"] else "OFF" for k in sure
+                }
+        device.shown_s, device.is_behind = monotonic(), False
         self._publish(f"{device.topic}/state", state, retain=True)
 
     def _send_health(self, device: _Device) -> None:
@@ -204,6 +225,13 @@ class HomeAssistant:
             },
             "drift": problem("Drift", ".drift"),
         }
+        for name in self._shown_classes:
+            components[f"class_{_as_id(name)}"] = {
+                "platform": "binary_sensor",
+                "name": name,
+                "state_topic": f"{topic}/state",
+                "value_template": f"{{{{ value_json.classes.get('{_as_id(name)}') }}}}",
+            }
         for signal in _sensors(config):
             key = _as_id(signal)
             components[f"health_{key}"] = problem(f"{signal} health", f".signals['{key}']")

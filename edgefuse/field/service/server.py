@@ -67,7 +67,7 @@ class Service:
                 broker, f"{prefix}/feedback", log, self._drifted, self._emit, self._greet, loop.stop
             )
             self._connections.append(self._feedback.connection)
-        loop.on_turn, loop.recorder.on_problem = self._watchdog.feed, partial(self._alarm, "source")
+        loop.on_turn, loop.recorder.on_problem = self._turn, partial(self._alarm, "source")
 
     def run(self) -> None:
         """Serve until the loop is stopped."""
@@ -124,6 +124,11 @@ class Service:
             self._check_health(record.get("site", ""), record["missing"])
             if self._home is not None:
                 self._home.show(record)
+
+    def _turn(self) -> None:
+        self._watchdog.feed()
+        if self._home is not None:
+            self._home.catch_up()
 
     def _check_health(self, site: str, missing: dict[str, str]) -> None:
         before, now = self._health.pop(site, {}), self.loop.runtime.health_at(site)

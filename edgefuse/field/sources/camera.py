@@ -10,10 +10,13 @@ import numpy as np
 
 from edgefuse.errors import import_extra
 
-_MOST_CELLS_ACROSS, _LEAST_CELL_PIXELS = 240, 4
-_CHANGE = 12  # of 255, in a cell's mean brightness or colour: above a sensor's noise
+_MOST_CELLS_ACROSS = 240
+_PLANAR = ("yuv420p", "yuvj420p")
+# Changes in a cell's mean brightness or colour, of 255. A cell's own threshold is what a line one
+# pixel wide would make of `_LINE_CONTRAST`; a sensor's noise shrinks with the cell in the same way.
+_LINE_CONTRAST, _LEAST_CHANGE = 80, 10
 _LARGE_SHARE, _MOTION_SHARE = 0.03, 0.003  # of the cells
-_RESTLESS_S, _RESTLESS_CELLS = 2.0, 4
+_RESTLESS_S, _RESTLESS_CELLS = 2.0, 8
 _MOTION_SPAN_S = 0.5
 _SHARE_OF_STEADY_TIME = 0.25
 
@@ -34,7 +37,8 @@ class Camera:
 
     def __init__(self, longest_reuse_s: float) -> None:
         reformatter = import_extra("av.video.reformatter", "capture").VideoReformatter
-        self._to_rgb, self._to_cells = reformatter(), reformatter()
+        self._to_rgb, self._to_planes = reformatter(), reformatter()
+        self._cv2, self._change = import_extra("cv2", "capture"), _LEAST_CHANGE
         self._longest_reuse_s = longest_reuse_s
         self._motion_cells, self._motion_s = np.zeros(0, np.uint8), -math.inf
         self.clear()
@@ -68,16 +72,15 @@ class Camera:
             return False
         if (difference := self._difference(self._run_cells)) is None:
             return False
-        if not (largest := difference.max()):
+        if not difference.any():
             return True
         if age_s > _SHARE_OF_STEADY_TIME * (self._run_s - self._answer_s):
             return False
-        if largest <= _CHANGE:
-            return True
-        changed = difference > _CHANGE
-        if np.count_nonzero(changed) > _LARGE_SHARE * changed.size:
+        if np.count_nonzero(difference > _LEAST_CHANGE) > _LARGE_SHARE * difference.size:
             return False
-        return bool(self._restless_s[changed].min() > self._time_s - _RESTLESS_S)
+        return bool(
+            (self._restless_s[difference > self._change] > self._time_s - _RESTLESS_S).all()
+        )
 
     def note_run(self, answer: Hashable) -> None:
         """Remember that the newest frame was run, and what came of it."""
@@ -88,8 +91,8 @@ class Camera:
         if difference is None or answer != self._answer:
             self._answer, self._answer_s = answer, -math.inf if difference is None else now_s
             self._changed_s, self._restless_s = np.full((2, *self._grid().shape[1:]), -math.inf)
-        elif (changed := difference > _CHANGE).any():
-            near = _dilated(changed, _RESTLESS_CELLS)
+        elif (changed := difference > self._change).any():
+            near = self._cv2.dilate(changed.view(np.uint8), None, iterations=_RESTLESS_CELLS) > 0
             self._restless_s[near & (self._changed_s > now_s - _RESTLESS_S)] = now_s
             self._changed_s[near] = now_s
         self._run_cells, self._run_s = self._grid(), now_s
@@ -99,28 +102,32 @@ class Camera:
         difference = self._difference(self._motion_cells)
         if not 0 <= self._time_s - self._motion_s < _MOTION_SPAN_S:
             self._motion_cells, self._motion_s = self._grid(), self._time_s
-        return difference is not None and bool((difference > _CHANGE).mean() > _MOTION_SHARE)
+        return difference is not None and bool((difference > self._change).mean() > _MOTION_SHARE)
 
     def _grid(self) -> np.ndarray:
         """Return each cell's mean Y, U and V, uint8 (3, rows, columns)."""
         if self._cells is None:
-            width, height = self.frame.width, self.frame.height
-            side = max(_LEAST_CELL_PIXELS, math.ceil(max(width, height) / _MOST_CELLS_ACROSS))
-            size = math.ceil(width / side), math.ceil(height / side)
-            small = self._to_cells.reformat(self.frame, *size, "yuv444p", interpolation="AREA")
-            self._cells = small.to_ndarray()
+            frame, side = self.frame, 4
+            while max(frame.width, frame.height) > side * _MOST_CELLS_ACROSS:
+                side *= 2
+            rows, columns = max(frame.height // side, 1), max(frame.width // side, 1)
+            if frame.format.name not in _PLANAR:
+                frame = self._to_planes.reformat(frame, format=_PLANAR[0])
+            self._cells = np.stack([self._shrunk(plane, rows, columns) for plane in frame.planes])
+            self._change = max(_LINE_CONTRAST // side, _LEAST_CHANGE)
         return self._cells
+
+    def _shrunk(self, plane: Any, rows: int, columns: int) -> np.ndarray:
+        """Average by halving, for which bilinear resizing is exact and 10 times as fast as AREA."""
+        values = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        while values.shape != (rows, columns):
+            height, width = values.shape
+            size = max(width // 2, columns), max(height // 2, rows)
+            values = self._cv2.resize(values, size)
+        return values
 
     def _difference(self, other: np.ndarray) -> np.ndarray | None:
         """Return each cell's largest change, uint8 (rows, columns); None if the sizes differ."""
         if (cells := self._grid()).shape != other.shape:
             return None
-        return (np.maximum(cells, other) - np.minimum(cells, other)).max(axis=0)
-
-
-def _dilated(mask: np.ndarray, reach: int) -> np.ndarray:
-    mask = mask.copy()
-    for lines in (mask, mask.T) * reach:
-        lines[1:] |= lines[:-1]
-        lines[:-1] |= lines[1:]
-    return mask
+        return self._cv2.absdiff(cells.ravel(), other.ravel()).reshape(cells.shape).max(axis=0)

@@ -1,4 +1,4 @@
-"""Frames and sound from files, devices and the network, through FFmpeg (PyAV) or picamera2."""
+"""Frames and sound from files, devices and the network, mostly through FFmpeg (PyAV)."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from edgefuse.errors import DataError, import_extra
+from edgefuse.field.sources import hardware
 from edgefuse.field.sources.microphone import Chunk
 from edgefuse.field.sources.spec import SourceSpec, without_addresses
 from edgefuse.limits import MAX_PICTURE_PIXELS
@@ -18,19 +19,22 @@ Timed = Iterator[tuple[float, Any]]  # seconds on the source's clock, and a fram
 STALLED = "it has stalled"
 _OPEN_S = 10.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 4.0
-_PICAMERA_SIZE = (1280, 720)
+_WAV_PACKET_BYTES = {True: 1 << 13, False: 1 << 16}  # by whether it is live; fewer cost less
 
 
-def captured(source: SourceSpec, chunk_s: float | None = None) -> Timed:
+def captured(source: SourceSpec, chunk_s: float = 0.0) -> Timed:
     """Yield a source's frames (`av.VideoFrame`) or chunks of sound. Raises `DataError`."""
     av = import_extra("av", "capture")
     try:
+        if source.is_microphone:
+            yield from hardware.microphone_chunks(source, chunk_s)
+            return
         if source.audio:
             yield from _chunks(av, source, chunk_s)
             return
         due_s, period_s = -math.inf, 1 / (source.fps or math.inf)
-        is_picamera = source.is_device and source.address.startswith("picamera")
-        for time_s, frame in (_picamera if is_picamera else _frames)(av, source):
+        frames = hardware.picamera_frames(source) if source.is_picamera else _frames(av, source)
+        for time_s, frame in frames:
             if time_s >= due_s - period_s / 100 or not period_s:
                 due_s = period_s + (due_s if time_s < due_s + period_s else time_s)
                 yield time_s, frame
@@ -44,6 +48,7 @@ def captured(source: SourceSpec, chunk_s: float | None = None) -> Timed:
 
 def follow(
     source: SourceSpec,
+    chunk_s: float,
     stopping: threading.Event,
     deliver: Callable[[Any], None],
     lose: Callable[[str], None],
@@ -52,7 +57,7 @@ def follow(
     delay_s = _FIRST_RETRY_S
     while not stopping.is_set():
         try:
-            with closing(captured(source)) as items:  # type: ignore[type-var]
+            with closing(captured(source, chunk_s)) as items:  # type: ignore[type-var]
                 for _, item in items:
                     if stopping.is_set():
                         return
@@ -65,31 +70,15 @@ def follow(
         delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
 
-def check_libraries(source: SourceSpec) -> None:
-    """Say at the start what is not installed, since no retry would bring it."""
-    if source.address:
-        import_extra("av", "capture")
-    if source.is_device and source.address.startswith("picamera"):
-        try:
-            import picamera2  # noqa: F401
-        except ImportError:
-            raise DataError(
-                "`picamera` needs picamera2. Run: sudo apt install python3-picamera2, and make "
-                "the environment with --system-site-packages."
-            ) from None
-
-
 @contextmanager
 def _opened(av: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
-    options, format = {}, None
-    if source.is_device:
-        format = "v4l2" if source.video else "alsa"
-    elif source.is_live:
+    options = {"max_size": str(_WAV_PACKET_BYTES[source.is_live])}
+    if "://" in source.address:
         # FFmpeg would otherwise study the stream for 5 s, and trust any certificate.
-        options = {"rtsp_transport": "tcp", "analyzeduration": "500000", "tls_verify": "1"}
+        options |= {"rtsp_transport": "tcp", "analyzeduration": "500000", "tls_verify": "1"}
     with av.open(
         source.address,
-        format=format,
+        format="v4l2" if source.is_device else None,
         options=options | {"max_pixels": str(MAX_PICTURE_PIXELS)} | (source.options or {}),
         timeout=(_OPEN_S, source.stall_s) if source.is_live else None,
         metadata_errors="replace",
@@ -135,24 +124,11 @@ def _frames(av: Any, source: SourceSpec) -> Timed:
             yield last_s, frame
 
 
-def _picamera(av: Any, source: SourceSpec) -> Timed:
-    from picamera2 import Picamera2
-
-    with Picamera2(int(source.address.partition(":")[2] or 0)) as camera:
-        # picamera2 names a format from its last byte to its first.
-        main = {"format": "BGR888", "size": _PICAMERA_SIZE}
-        camera.configure(camera.create_video_configuration(main=main))
-        camera.start()
-        while True:
-            pixels = camera.capture_array(wait=source.stall_s)
-            yield monotonic(), av.VideoFrame.from_ndarray(pixels, format="rgb24")
-
-
-def _chunks(av: Any, source: SourceSpec, chunk_s: float | None) -> Timed:
+def _chunks(av: Any, source: SourceSpec, chunk_s: float) -> Timed:
     """Yield float samples at the source's own rate, each timed at its end."""
     end_s = 0.0
     with _opened(av, source) as (container, stream):
-        size = chunk_s and max(1, round(chunk_s * stream.rate))
+        size = max(1, round(chunk_s * stream.rate))
         converter = av.AudioResampler("flt", frame_size=size)
 
         def converted() -> Iterator[Any]:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from edgefuse.errors import ConfigError
-from edgefuse.field.sources import capture
+from edgefuse.field.sources import capture, hardware
 from edgefuse.field.sources.devices import Devices
 from edgefuse.field.sources.playback import Playback
 from edgefuse.field.sources.recorder import Recorder
@@ -24,7 +24,7 @@ from edgefuse.runtime import Runtime
 from edgefuse.runtime.scheduler import clock_s
 
 Job = Callable[[], None]
-_IDLE_WAIT_S, _VISIT_WAIT_S = 0.25, 0.02
+_IDLE_WAIT_S, _VISIT_WAIT_S, _CLOSING_S = 0.25, 0.02, 1.5
 _BYTES_PER_JOB = 4096  # the Python objects around a small message
 _FLOODED = "input is coming faster than it can be read, and some is lost."
 
@@ -76,15 +76,20 @@ class Loop:
         self._is_stopped = self._is_flooded = False
         self._refusal: str | None = None
         for source in sources:
-            capture.check_libraries(source)
+            if source.address:
+                hardware.library_for(source)  # no retry would bring one that is not installed
         self._playback = Playback([own for own in self._sources if own[2].is_recording], recorder)
 
     def run(self) -> None:
         """Decide until `stop`, or until the recordings end if there is no camera or microphone."""
         stopping, playback = threading.Event(), self._playback
-        for own in self._sources:
-            if own[2].is_live:
-                threading.Thread(target=self._follow, args=(*own, stopping), daemon=True).start()
+        followers = [
+            threading.Thread(target=self._follow, args=(*own, stopping), daemon=True)
+            for own in self._sources
+            if own[2].is_live
+        ]
+        for follower in followers:
+            follower.start()
         start_s = self.clock()
         tick_s = start_s + (self.every_s or math.inf)
         try:
@@ -102,6 +107,9 @@ class Loop:
                 self.on_turn()
         finally:
             stopping.set()
+            end_s = time.monotonic() + _CLOSING_S
+            for follower in followers:  # so that each closes its device before Python exits
+                follower.join(max(end_s - time.monotonic(), 0))
         for site in self.sites.listed:
             site.finish()
         if self._refusal is not None:
@@ -191,4 +199,7 @@ class Loop:
                 newest.append((item, self.clock()))
                 self.post(see, 0)
 
-        capture.follow(source, stop, deliver, lambda why: self.call(partial(site.lose, name, why)))
+        def lose(why: str) -> None:
+            self.call(partial(site.lose, name, why))
+
+        capture.follow(source, site.chunk_s(name), stop, deliver, lose)

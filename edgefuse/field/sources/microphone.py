@@ -18,6 +18,10 @@ class Chunk(NamedTuple):
     samples: np.ndarray  # float32 (n, channels)
     rate_hz: int
 
+    def last(self, seconds: float) -> Chunk:
+        start = max(len(self.samples) - round(seconds * self.rate_hz), 0)
+        return Chunk(self.samples[start:], self.rate_hz)
+
 
 class Microphone:
     """Holds sound back until there is enough, so that no model hears a window of mostly padding."""

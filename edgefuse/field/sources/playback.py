@@ -51,7 +51,7 @@ class Playback:
     def _of(self, site: Site, name: str, source: SourceSpec) -> Iterator[_Cue]:
         end_s = None
         try:
-            for end_s, item in capture.captured(source, site.hop_s(name)):
+            for end_s, item in capture.captured(source, site.chunk_s(name)):
                 if source.audio:
                     yield _Cue(end_s, site, partial(site.hear, name, item))
                 else:

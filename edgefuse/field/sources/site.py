@@ -100,14 +100,19 @@ class Site:
         microphone, needs = self._microphones[name], self.runtime.media[name]
         if self._is_idle:
             return
+        if self.visit is not None and chunk is not None:
+            chunk = chunk.last(self.clock() - self.visit.opened_s)
         if sound := microphone.flush(needs) if chunk is None else microphone.push(chunk, needs):
             self.take(name, sound, max_age_s=self.roles.max_age_s[name])
             # While frames come, each brings a decision, which hears this too.
             self.is_due |= chunk is None or self.clock() - self._frame_s > needs.hop_s
 
-    def hop_s(self, name: str) -> float | None:
-        """Return how much of a source's sound makes a decision due."""
-        return self.runtime.media[name].hop_s if name in self._microphones else None
+    def chunk_s(self, name: str) -> float:
+        """Return how much of a source's sound is worth passing to `hear`: a hop, or part of one."""
+        if name not in self._microphones:
+            return 0.0
+        hop_s = self.runtime.media[name].hop_s
+        return hop_s / math.ceil(hop_s / (self.spec.sources[name].stall_s / 3))
 
     def drop(self, name: str) -> None:
         """Forget what a camera, a microphone or a recording has given."""

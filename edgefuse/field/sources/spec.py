@@ -23,9 +23,10 @@ _KEYS = {  # each kind of source, and the other keys that it takes
 _SCHEMES = ("rtsp", "rtsps", "rtmp", "http", "https", "tcp", "udp")
 _DEVICES = {
     "video": re.compile(r"picamera(:\d)?$|/dev/"),
-    "audio": re.compile(r"(default|sysdefault|pulse|pipewire|dsnoop|hw|plughw)(:|$)"),
+    "audio": re.compile(r"(default|sysdefault|pulse|pipewire|dsnoop|hw)(:|$)"),
 }
 _STALL_S = 3.0
+_DECLARED = {"picture": "{media: picture}", "sound": "{media: sound, sample_rate_hz: N}"}
 _MEDIA = {"video": "picture", "audio": "sound"}
 
 
@@ -38,7 +39,7 @@ class SourceSpec:
     mqtt: str | None = None
     clock: Literal["hour", "weekday", "month"] | None = None
     fps: float | None = None
-    options: dict[str, str] | None = None  # FFmpeg's, for opening it
+    options: dict[str, str] | None = None  # FFmpeg's; a microphone's channels and sample_rate
     field: str | None = None  # a path into a JSON message, as in `after.score`
     where: dict[str, str] | None = None  # {path: value} that a message must have
     invert: bool = False
@@ -58,6 +59,14 @@ class SourceSpec:
     @property
     def is_device(self) -> bool:
         return self.kind in _DEVICES and bool(_DEVICES[self.kind].match(self.address))
+
+    @property
+    def is_microphone(self) -> bool:
+        return self.is_device and self.kind == "audio"
+
+    @property
+    def is_picamera(self) -> bool:
+        return self.is_device and self.address.startswith("picamera")
 
     @property
     def is_live(self) -> bool:
@@ -86,6 +95,7 @@ class EventSpec:
     opens: tuple[str, ...]
     quiet_s: float = 5.0
     max_s: float = 10.0
+    empty: tuple[str, ...] = ()  # classes that mean that no one is there
 
 
 @dataclass
@@ -166,8 +176,13 @@ def check_readings(runtime: Runtime, sites: dict[str, SiteSpec]) -> None:
                 takers = [n for n, needs in runtime.media.items() if needs.kind == wanted]
                 if name not in takers:
                     raise ConfigError(
-                        f"{key}: no model takes a {wanted} under that name. {choices(name, takers)}"
+                        f"{key}: no model takes a {wanted} under that name. "
+                        f"{choices(name, takers)} If one does, fit again with "
+                        f"`input: {_DECLARED[wanted]}` on its signal."
                     )
+        for label in site.event.empty if site.event else ():
+            if label not in config.classes:
+                raise ConfigError(f"event.empty: no such class. {choices(label, config.classes)}")
         try:
             config.task_named(site.task)
         except ReadingError as error:
@@ -229,7 +244,7 @@ def _checked(source: SourceSpec, folder: Path, key: str) -> SourceSpec:
         return source
     file = folder / Path(source.address).expanduser()
     if not file.is_file():
-        devices = "/dev/video0, picamera" if source.video else "default, plughw:1"
+        devices = "/dev/video0, picamera" if source.video else "default, hw:1"
         raise ConfigError(
             f"{key}: there is no file {str(file)!r}. Give a file, an address that starts with "
             f"{' or '.join(_SCHEMES)}, or a device: {devices}."

@@ -1,0 +1,79 @@
+"""The loops that a user would write by hand: `python lean_loops.py NAME MODELS SOURCE [ARG]`."""
+
+import json
+import socket
+import sys
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+WINDOW, HOP = 15_600, 7_800
+
+
+def tflite(path):
+    model = Interpreter(path, num_threads=1)
+    model.allocate_tensors()
+    given = model.get_input_details()[0]["index"]
+    outputs = [output["index"] for output in model.get_output_details()]
+
+    def run(x):
+        model.set_tensor(given, x)
+        model.invoke()
+        return [model.get_tensor(index)[0] for index in outputs]
+
+    return run
+
+
+def frames(cv2, clip):
+    cv2.setNumThreads(1)
+    video = cv2.VideoCapture(clip, cv2.CAP_ANY, [cv2.CAP_PROP_N_THREADS, 1])
+    while (frame := video.read()[1]) is not None:
+        yield frame
+
+
+def ssd(models, clip, label):
+    import cv2
+
+    detect = tflite(f"{models}/ssd_mobilenet_v1_coco.tflite")
+    for frame in frames(cv2, clip):
+        small = cv2.cvtColor(cv2.resize(frame, (300, 300)), cv2.COLOR_BGR2RGB)
+        _, labels, scores, _ = detect(small[None])
+        print(json.dumps(bool((scores[labels == int(label)] > 0.5).any())))
+
+
+def faces(models, clip):
+    import cv2
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    detector = onnxruntime.InferenceSession(f"{models}/ultraface_rfb320.onnx", options)
+    embed, known = tflite(f"{models}/mobilefacenet_quant.tflite"), np.ones(128, np.float32)
+    for frame in frames(cv2, clip):
+        small = cv2.dnn.blobFromImage(frame, 1 / 128, (320, 240), (127,) * 3, swapRB=True)
+        scores, boxes = detector.run(None, {"input": small})
+        box = boxes[0, scores[0, :, 1].argmax()].clip(0, 0.99) * (frame.shape[1::-1] * 2)
+        x1, y1, x2, y2 = box.astype(int)
+        face = cv2.resize(frame[y1 : y2 + 1, x1 : x2 + 1], (96, 112))[None, ..., ::-1]
+        print(json.dumps(float(embed((face - np.float32(127.5)) / 128)[0] @ known)))
+
+
+def sound_file(models, path):
+    import soundfile
+
+    hear = tflite(f"{models}/yamnet.tflite")
+    for window in soundfile.blocks(path, WINDOW, WINDOW - HOP, dtype="float32", fill_value=0):
+        print(json.dumps(int(hear(window)[0].argmax())))
+
+
+def live_sound(models, port):
+    hear, window = tflite(f"{models}/yamnet.tflite"), np.zeros(WINDOW, np.float32)
+    stream = socket.create_connection(("127.0.0.1", int(port))).makefile("rb")
+    stream.read(44)  # a WAV header
+    while len(hop := stream.read(2 * HOP)) == 2 * HOP:
+        window = np.concatenate([window[HOP:], np.frombuffer(hop, np.int16) / np.float32(32768)])
+        print(json.dumps(int(hear(window)[0].argmax())), flush=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
