@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.config.spec import Config, SignalSpec
-from edgefuse.fusion.agreement import STEP, UNCHANGED, Panel, by_step, cusum
+from edgefuse.fusion.agreement import STEP, UNCHANGED, Panel, by_step, cusum, values_per_row
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.health import Health, Norms
 from edgefuse.fusion.outputs import Outputs
@@ -31,8 +31,7 @@ def fit_health(
     inputs: Mapping[str, InputRange],
 ) -> Health:
     """Return what is normal for each signal. Rows are in recorded order; labels may be unknown."""
-    n_signals = len(config.signals)
-    n_rows = max(1024, _MOST_VALUES // (n_signals * max(n_signals, fuser.n_classes)))
+    n_rows = max(4 * STEP, _MOST_VALUES // values_per_row(config))
     spread = slice(None, None, -(-outputs.n_rows // n_rows))
     evidence, quality = fuser.alone(outputs.take(spread))
     signals = {}
@@ -99,9 +98,9 @@ def _peaks(panel: Panel, fuser: Fuser, outputs: Outputs) -> np.ndarray:
     evidence, quality = fuser.alone(outputs.take(slice(n_rows)))
     opinions = panel.opinions(evidence.swapaxes(1, 2), quality.T > 0, None)
     first = panel.centred(opinions.evidence[:, :, :1])[:, :, 0]
-    found = panel.compare(opinions, first, ~panel.is_watched)
-    sums = cusum(np.zeros(len(panel.parts)), panel.weights @ by_step(found.discord))
-    return (panel.members * sums.max(axis=1, keepdims=True)).max(axis=0)
+    found = panel.compare(opinions, first, ())
+    sums = cusum(np.zeros(len(panel.parts)), panel.parts.weights([]) @ by_step(found.discord))
+    return (panel.parts.members * sums.max(axis=1, keepdims=True)).max(axis=0)
 
 
 def margin(n_rows: int) -> float:

@@ -8,6 +8,7 @@ With several labels each class has its own `u`, over its yes and no, and their d
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from edgefuse.config.spec import Config
 from edgefuse.fusion import reasons
 from edgefuse.fusion.doubt import FAR
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.health import Health
+from edgefuse.fusion.health import Health, Norms
+from edgefuse.fusion.parts import Parts
 from edgefuse.fusion.softmax import sigmoid, softmax
 
 STEP = 16  # rows are weighed this many at a time
@@ -65,7 +67,9 @@ class Opinions(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Attributes
+    """What a whole number of steps show.
+
+    Attributes
     ----------
     discord : float32 (signals, signals, rows), weighted by novelty
     novelty : float32 (rows,), from 0 for a repeat of the row before to 1
@@ -83,50 +87,31 @@ class Comparison(NamedTuple):
 class Panel:
     """One artifact's signals as witnesses of each other.
 
-    A part is what can break as one: a sensor with all the signals that read it, or one of several
-    models on the same sensor.
-
     Attributes
     ----------
-    parts : their names, each a reading's or a signal's
-    members : bool (parts, signals)
-    pairs : bool (parts, signals, signals), a member and a signal that can testify about it
-    repeats : bool (signals,), as in `Norms`
+    is_watched, is_numeric, repeats : bool (signals,); the last as in `Norms`
     far_problems : by signal, the reason for dropping it if its outputs are often far
     """
 
     def __init__(self, config: Config, fuser: Fuser, health: Health) -> None:
         self.names, self.n_classes = tuple(config.signals), len(config.classes)
-        norms = [health.signals.get(name) for name in self.names]
-        readings = [config.readings_of(name) for name in self.names]
-        self.is_watched = np.array([own is not None for own in norms])
-        self.repeats = np.array([own is None or own.repeats for own in norms])
-        self._steps = np.array([[own.step if own else 1] for own in norms], np.float32)
-        blind = [set(own.blind if own else ()) for own in norms]
-        self._blind = np.array([[k in own for k in config.classes] for own in blind], np.float32)
-        self._any_blind = bool(self._blind.any())
-        self.log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
-        self._mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
         self.multi_label = fuser.multi_label
-        prior = (sigmoid if self.multi_label else softmax)(self.log_prior)
-        self._prior = prior.clip(1e-12, 1 - 1e-6)[:, None]
-        self.parts, self.members, self.pairs = _parts(self.names, readings, self.is_watched)
-        self._compared = self.pairs.any(axis=2)
+        norms = [health.signals.get(name, Norms(1, True)) for name in self.names]
+        self.is_watched = np.array([name in health.signals for name in self.names])
         self.is_numeric = np.array([not own.traits.is_category for own in config.signals.values()])
-        # Each signal's witnesses: those of its first part, which is a whole sensor if any is.
-        witnesses = np.array(
-            [
-                next((x for x in own if x.any()), np.zeros_like(self.is_watched))
-                for own in self.pairs.swapaxes(0, 1)
-            ]
-        )
-        self._witnesses, self._gates = witnesses, fuser.gates(witnesses.astype(np.float32))
-        self._shares = np.maximum(witnesses.sum(axis=1), 1) ** -0.5  # as `weights` adds them up
+        self.repeats = np.array([own.repeats for own in norms])
+        self.parts = Parts(config, self.is_watched, np.array([own.leniency for own in norms]))
         self.far_problems = [reasons.suspect(name, reasons.FAR_OUTPUT) for name in self.names]
         self._input_problems = health.input_problems
-        leniency = np.array([own.leniency if own else 1 for own in norms], np.float32)
-        self._leniency = (self.members * leniency).max(axis=1, initial=1)
-        self.weights = self.weights_without(~self.is_watched)
+        self._steps = np.array([[own.step] for own in norms], np.float32)
+        blind = np.array([np.isin(config.classes, own.blind) for own in norms], np.float32)
+        self._blind = blind if blind.any() else None
+        self._gates = fuser.gates(self.parts.witnesses.astype(np.float32))
+        self._mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
+        self._log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
+        self._prior = self._beliefs(np.zeros((1, self.n_classes, 1), np.float32))[0].clip(
+            1e-12, 1 - 1e-6
+        )
 
     def opinions(self, evidence: np.ndarray, given: np.ndarray, odd: np.ndarray | None) -> Opinions:
         """Return the part of what signals gave that can be compared: no history, no odd input."""
@@ -139,59 +124,38 @@ class Panel:
         """Return what is wrong with a signal whose readings keep getting this code."""
         return self.far_problems[signal] if code == FAR else self._input_problems[code][1]
 
-    def all_of(self, marked: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
-        """Return bool (parts,): those that have members `among` some, all of them marked.
-
-        Both are bool (signals,). Only the members that can be compared count.
-        """
-        members = self._compared & among
-        return (members.sum(axis=1) > 0) & ((members & ~marked).sum(axis=1) == 0)
-
-    def weights_without(self, dropped: np.ndarray) -> np.ndarray:
-        """Return (parts, signals²), from pairs' discord to the evidence against each part."""
-        pairs = (self.pairs & ~dropped).reshape(len(self.parts), len(dropped) ** 2)
-        # Witnesses restate each other, so n of them count as the root of n.
-        scale = np.sqrt(np.maximum(pairs.sum(axis=1), 1)) * self._leniency
-        return (pairs / scale[:, None]).astype(np.float32)
-
-    def compare(self, opinions: Opinions, last: np.ndarray, dropped: np.ndarray) -> Comparison:
+    def compare(self, opinions: Opinions, last: np.ndarray, dropped: Collection[int]) -> Comparison:
         """Weigh a whole number of steps.
 
-        `last` (signals, classes) is the evidence before them. The `dropped` signals, bool
-        (signals,), are no witnesses.
+        `last` (signals, classes) is the evidence before them. `dropped` signals are no witnesses.
         """
         evidence, present, _ = opinions
-        is_whole = 0 not in present[self.is_watched].tobytes()
+        is_whole = 0 not in present.tobytes()
         track = np.concatenate((last[:, :, None], self.centred(evidence)), axis=2)
-        if not is_whole:  # a signal that comes back is measured from where it left off
-            latest = np.zeros((len(track), 1, track.shape[2]), np.intp)
-            np.maximum.accumulate(present * np.arange(1, track.shape[2]), 1, out=latest[:, 0, 1:])
-            starts = np.arange(0, track.size, track.shape[2]).reshape(len(track), -1, 1)
-            track = track.take(latest + starts)  # as `take_along_axis`, in a fifth of the time
+        if not is_whole:
+            track = _carried_forward(track, present)
         change = track[:, :, 1:] - track[:, :, :-1]
         distance = np.einsum("skr,skr->sr", change, change) / self._steps
         # A scene that stays the same for an hour is one piece of evidence, not thousands.
-        moves = np.minimum(distance, 1).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
-        novelty = np.minimum(moves / _FULL_STEP, 1, dtype=np.float32)
+        n_present = len(present) if is_whole else np.maximum(present.sum(axis=0), 1)
+        moves = np.minimum(distance, 1).sum(axis=0) / (n_present * _FULL_STEP)
+        novelty = np.minimum(moves, 1, dtype=np.float32)
 
-        changed = distance > UNCHANGED
-        moved, seen = any_by_step(changed), any_by_step(present)
+        furthest = in_steps(distance).max(axis=2)
+        moved, seen = furthest > UNCHANGED, in_steps(present).max(axis=2)
         idle = (~moved).repeat(STEP, axis=1)
-        slips = np.where(changed | idle, _SLIP, _SLIP_IF_STALE)
-        slip = np.maximum(slips[:, None], slips)
-        log_ratios = self._log_ratios(evidence, evidence, slip)
-        still = seen & ~any_by_step(distance > _JITTER) & self.is_numeric[:, None]
-        for s in np.flatnonzero(still.any(axis=1)).tolist():
-            # Weak witnesses that lean its way would each excuse a signal that is stuck, so it
-            # faces them fused.
-            fused = np.tensordot(self._gates[s] * ~dropped, evidence, 1)
-            alone = self._log_ratios(evidence[s, None], fused[None], slips[s, None, None])[0]
-            where = self._witnesses[s, :, None] & still[s].repeat(STEP)
-            np.copyto(log_ratios[s], alone * self._shares[s], where=where)
+        slips = np.where((distance > UNCHANGED) | idle, _SLIP, _SLIP_IF_STALE)
+        beliefs = self._beliefs(evidence)
+        log_ratios = self._log_ratios(beliefs, beliefs, np.maximum(slips[:, None], slips))
+        still = (furthest <= _JITTER) & seen
+        for s in np.flatnonzero(still.max(axis=1) & self.is_numeric).tolist():
+            fused = self._against_fused(s, beliefs, evidence, dropped, slips)
+            where = self.parts.witnesses[s, :, None] & still[s].repeat(STEP)
+            np.copyto(log_ratios[s], fused, where=where)
         stuck = idle & ~self.repeats[:, None]  # nothing excuses that
-        if (counts := self._counts(evidence, track)) is not None:
+        if (counts := self._counts(beliefs, track)) is not None:
             log_ratios *= np.maximum(counts, stuck | stuck[:, None])
-        discord = (-_ALLOWANCE * ~stuck[:, None] - log_ratios) * novelty
+        discord = (log_ratios + _ALLOWANCE * ~stuck[:, None]) * -novelty
         if not is_whole:
             discord *= present & present[:, None]
         return Comparison(discord, novelty, moved, seen, track[:, :, 1:])
@@ -202,49 +166,69 @@ class Panel:
 
     def named(self, evidence: np.ndarray) -> np.ndarray:
         """Return the likeliest class for evidence (..., classes); `n_classes` for none at all."""
-        scores = evidence + self.log_prior
+        scores = evidence + self._log_prior
         is_none = self.multi_label & (scores.max(axis=-1) < 0)
         return np.where(is_none, self.n_classes, scores.argmax(axis=-1))
 
     def _beliefs(self, evidence: np.ndarray) -> np.ndarray:
-        scores = evidence + self.log_prior[:, None]
-        return (
-            sigmoid(scores) if self.multi_label else softmax(scores.swapaxes(1, 2)).swapaxes(1, 2)
-        )
+        scores = evidence.swapaxes(1, 2) + self._log_prior
+        return (sigmoid if self.multi_label else softmax)(scores).swapaxes(1, 2)
 
-    def _log_ratios(self, own: np.ndarray, others: np.ndarray, slip: np.ndarray) -> np.ndarray:
-        """Return `log u` (own, others, rows), for two sets of evidence (signals, classes, rows)."""
-        p, prior = self._beliefs(own), self._prior
-        q = p if others is own else self._beliefs(others)
+    def _log_ratios(self, p: np.ndarray, q: np.ndarray, slip: np.ndarray) -> np.ndarray:
+        """Return `log u` (p's signals, q's signals, rows), for beliefs (signals, classes, rows)."""
+        prior = self._prior
         if self.multi_label:
             excess = ((p - prior) / (prior * (1 - prior)))[:, None] * (q - prior)  # `u - 1`
             return np.log1p(excess * (1 - slip[:, :, None])).sum(axis=2)
         ratios = np.einsum("skr,tkr->str", p / prior, q)
         return np.log(ratios + slip * (1 - ratios))
 
-    def _counts(self, evidence: np.ndarray, track: np.ndarray) -> np.ndarray | None:
+    def _against_fused(
+        self,
+        s: int,
+        beliefs: np.ndarray,
+        evidence: np.ndarray,
+        dropped: Collection[int],
+        slips: np.ndarray,
+    ) -> np.ndarray:
+        """Return each witness's part of `log u` (rows,), between a signal and all of them fused.
+
+        That is for one that is stuck, which weak witnesses that lean its way would each excuse.
+        """
+        gates = self._gates[s].copy()
+        gates[list(dropped)] = 0
+        fused = self._beliefs(np.einsum("s,skr->kr", gates, evidence)[None])
+        whole = self._log_ratios(beliefs[s, None], fused, slips[s, None, None])[0, 0]
+        return whole / np.sqrt((gates > 0).sum().clip(1))  # as `Parts.weights` adds them up
+
+    def _counts(self, beliefs: np.ndarray, track: np.ndarray) -> np.ndarray | None:
         """Return how far each pair's `u` counts on each row, from 0 to 1; None for wholly."""
         if self.multi_label:
             # A person who stands in silence is seen and not heard for as long as they stay. So a
             # row counts only as far as some belief has turned over.
             turnover = np.square(np.diff(self._beliefs(track))).max(axis=(0, 1))
             return np.minimum(turnover / _FULL_TURN, 1)
-        if not self._any_blind:
+        if self._blind is None:
             return None
         # One signal is no witness against a class that it could not tell in fitting.
-        can_tell = self._blind @ self._beliefs(evidence) < 0.5
+        can_tell = self._blind @ beliefs < 0.5
         return can_tell & can_tell.swapaxes(0, 1)
+
+
+def values_per_row(config: Config) -> int:
+    """Return the size of the largest array that comparing one row takes."""
+    n_signals, n_classes = len(config.signals), len(config.classes)
+    return n_signals * (n_signals * n_classes if config.multi_label else max(n_signals, n_classes))
+
+
+def in_steps(x: np.ndarray) -> np.ndarray:
+    """Return (..., rows) as (..., steps, `STEP`)."""
+    return x.reshape(*x.shape[:-1], -1, STEP)
 
 
 def by_step(discord: np.ndarray) -> np.ndarray:
     """Sum (signals, signals, rows) to (signals², steps)."""
     return discord.reshape(len(discord) ** 2, -1, STEP) @ np.ones(STEP, np.float32)
-
-
-def any_by_step(marks: np.ndarray) -> np.ndarray:
-    """Reduce bool (..., rows) to (..., steps)."""
-    words = np.ascontiguousarray(marks).view(np.uint64)  # a step's marks are two of these
-    return (words[..., ::2] | words[..., 1::2]) != 0
 
 
 def cusum(start: np.ndarray, gains: np.ndarray) -> np.ndarray:
@@ -253,24 +237,9 @@ def cusum(start: np.ndarray, gains: np.ndarray) -> np.ndarray:
     return totals - np.minimum(np.minimum.accumulate(totals, axis=1), 0)
 
 
-def _parts(
-    names: tuple[str, ...], readings: list[tuple[str, ...]], is_watched: np.ndarray
-) -> tuple[list[str], np.ndarray, np.ndarray]:
-    sets, n_signals = [set(own) for own in readings], len(names)
-    watched = is_watched & is_watched[:, None]
-    apart = np.array([[a.isdisjoint(b) for b in sets] for a in sets]) & watched
-    found: dict[bytes, tuple[str, np.ndarray, np.ndarray]] = {}
-    for reading in dict.fromkeys(name for own in readings for name in own):
-        members = np.array([reading in own for own in sets]) & is_watched
-        # Signals that share a sensor may agree because of its fault, so they are not compared.
-        found.setdefault(members.tobytes(), (reading, members, apart & members[:, None] & ~members))
-    for s, name in enumerate(names):
-        if len(sets[s]) > 1 or sets.count(sets[s]) > 1:
-            members = np.arange(n_signals) == s
-            found[members.tobytes()] = name, members, watched & members[:, None] & ~members
-    parts = [part for part in found.values() if part[2].any()]
-    return (
-        [part[0] for part in parts],
-        np.array([part[1] for part in parts], bool).reshape(-1, n_signals),
-        np.array([part[2] for part in parts], bool).reshape(-1, n_signals, n_signals),
-    )
+def _carried_forward(track: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """Fill the gaps in (signals, classes, 1 + rows), so that a signal resumes where it left off."""
+    latest = np.zeros((len(track), 1, track.shape[2]), np.intp)
+    np.maximum.accumulate(present * np.arange(1, track.shape[2]), 1, out=latest[:, 0, 1:])
+    starts = np.arange(0, track.size, track.shape[2]).reshape(len(track), -1, 1)
+    return track.take(latest + starts)  # as `take_along_axis`, in a fifth of the time

@@ -9,7 +9,6 @@ from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel
 _BROAD = 10.0  # nats against a part, without the classes on which it did worst
 _FORGETTING = 0.03  # of a case, in a step of wholly new rows
 _ODD_SHARE, _ODD_STEPS = 0.25, 2  # of odd readings, in steps running, to raise an alarm
-_LONG_IDLE_STEPS = 8  # until then it may be a slow sensor on its first reading
 _STALE_STEPS = 16  # from here, a signal that never repeated itself in fitting needs confirming
 _FADING = 0.8  # of a signal's usual wait, in each step in which it moves
 
@@ -39,11 +38,11 @@ class Pace:
                         idle += is_seen and any_moved
                 self._idle[s], self._usual[s] = idle, usual
 
-    def frozen(self) -> np.ndarray:
-        """Return bool (parts,): those that have waited unusually long."""
-        return self._panel.all_of(
-            np.array(self._idle) > 2 * np.array(self._usual), self._panel.is_numeric
-        )
+    def frozen(self, at_least: int = 0) -> np.ndarray:
+        """Return bool (parts,): those that have waited unusually long, and `at_least` steps."""
+        idle = np.array(self._idle)
+        is_long = (idle > 2 * np.array(self._usual)) & (idle >= at_least)
+        return self._panel.parts.all_of(is_long, self._panel.is_numeric)
 
     def stale(self) -> list[int]:
         """Return the signals that have waited so long that they may be frozen, agree or not."""
@@ -57,14 +56,7 @@ class Pace:
 
     def slow(self) -> np.ndarray:
         """Return bool (parts,): those that are known to wait."""
-        return self._panel.all_of(np.array(self._usual) > 0, ~self._panel.repeats)
-
-    def is_long_idle(self, part: int) -> bool:
-        return bool(
-            self._panel.all_of(np.array(self._idle) >= _LONG_IDLE_STEPS, self._panel.is_numeric)[
-                part
-            ]
-        )
+        return self._panel.parts.all_of(np.array(self._usual) > 0, ~self._panel.repeats)
 
     def _steps_left(self, signal: int) -> int:
         return max(_STALE_STEPS, int(2 * self._usual[signal]) + 1) - self._idle[signal]
@@ -101,7 +93,7 @@ class Streaks:
             self._running.get(s, (0, ""))[1] == why
             for s, why in enumerate(self._panel.far_problems)
         ]
-        return self._panel.all_of(np.array(far))
+        return self._panel.parts.all_of(np.array(far))
 
 
 class Case:
@@ -125,11 +117,11 @@ class Case:
         np.add.at(self._against, cells, weights @ found.discord[:, :, rows].reshape(-1, STEP))
         np.add.at(self._rows, cells, np.broadcast_to(novelty, cells[1].shape))
 
-    def is_broad(self, part: int) -> bool:
-        """Whether it is at odds with its witnesses whichever class they name, not over a few."""
+    def broad(self) -> np.ndarray:
+        """Return bool (parts,): those at odds whichever class their witnesses name."""
         n_spared = min(max(self._panel.n_classes // 3, 1), 3)
-        against = self._against[part, : self._panel.n_classes + self._panel.multi_label]
-        return bool(np.sort(against)[:-n_spared].sum() > _BROAD)
+        against = self._against[:, : self._panel.n_classes + self._panel.multi_label]
+        return np.sort(against)[:, :-n_spared].sum(axis=1) > _BROAD
 
     def sameness(self) -> np.ndarray:
         """Return (parts,): the share of rows on which its witnesses named their usual class."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from edgefuse.fusion import reasons
-from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel, any_by_step, by_step, cusum
+from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel, by_step, cusum, in_steps
 from edgefuse.fusion.doubt import DROPPED, OBJECTING, SUSPECT, UNCONFIRMED
 from edgefuse.fusion.symptoms import Case, Pace, Streaks
 
@@ -19,6 +18,7 @@ CONVICT = 20.0
 _CEILING = 30.0  # so that recovery takes no longer after a day's fault than after a minute's
 _LEAD = 4.0  # over the next part, to be singled out
 _ONE_CLASS, _MIXED = 0.9, 0.7  # of `Case.sameness`: over the first is a run, under the second not
+_LONG_IDLE_STEPS = 8  # before an alarm, as it may be a slow sensor on its first reading
 # While all is calm the verdict is renewed once in this many steps, which saves time. A sensor may
 # be broken from the start, so each of the first few gets a look.
 _CALM_STEPS = 4
@@ -51,7 +51,7 @@ class Watch:
         self.verdict = self._found = CALM
         self._panel, self._n_steps = panel, 0
         self._last = np.zeros((len(panel.names), panel.n_classes), np.float32)
-        self._sums, self._weights = np.zeros(len(panel.parts)), panel.weights
+        self._sums, self._weights = np.zeros(len(panel.parts)), panel.parts.weights([])
         self._pace, self._streaks = Pace(panel), Streaks(panel)
         self._convicted: dict[int, tuple[int, str]] = {}  # by part: its degree, and the problem
         self._case: Case | None = None
@@ -65,14 +65,12 @@ class Watch:
 
     def follow(self, opinions: Opinions) -> int:
         """Take whole steps of rows, up to the first change of verdict. Return how many rows."""
-        dropped = np.zeros(len(self._last), bool)
-        dropped[list(self.verdict.problems)] = True
-        found = self._panel.compare(opinions, self._last, dropped)
+        found = self._panel.compare(opinions, self._last, self.verdict.problems)
         pairs = by_step(found.discord)
         n_steps, before, step = pairs.shape[1], self.verdict, 0
         is_odd = None
         if opinions.odd is not None:
-            is_odd = any_by_step(opinions.odd.max(axis=0) > 0)
+            is_odd = in_steps(opinions.odd).max(axis=(0, 2)) > 0
         while step < n_steps and self.verdict is before:
             if self._found is CALM and before is CALM:
                 step += self._skim(found, pairs, is_odd, step)
@@ -106,7 +104,7 @@ class Watch:
 
     def _weigh(self, found: Comparison, pairs: np.ndarray, rows: slice) -> Verdict:
         """Add one step to the sums, and return what they now show."""
-        sums, is_free = self._sums + self._weights @ pairs, ~self._marked(self._convicted)
+        sums, is_free = self._sums + self._weights @ pairs, self._free()
         # Taking the excess from all alike keeps the culprit's lead over its witnesses.
         sums -= is_free * max(sums[is_free].max(initial=0) - _CEILING, 0)
         self._sums = sums.clip(0, _CEILING)
@@ -115,85 +113,77 @@ class Watch:
             if self._sums[part] < DISCOUNT or (problem == reasons.FROZEN and not is_frozen[part]):
                 self._sums[part] = min(self._sums[part], DISCOUNT)
                 del self._convicted[part]
-                self._choose_witnesses()
-        if self._sums.max(initial=0) < ALERT:
-            self._case = None
-            return (
-                self._verdict([], []) if self._streaks.are_running or self._pace.stale() else CALM
-            )
-        self._case = self._case or Case(self._panel)
-        self._case.add(found, rows, pairs, self._weights)
-        return self._verdict(*self._judge(self._case, is_frozen))
+                self._weights = self._panel.parts.weights(without=list(self._convicted))
+        if self._sums.max(initial=0) >= ALERT:
+            self._case = self._case or Case(self._panel)
+            self._case.add(found, rows, pairs, self._weights)
+            return self._judge(self._case, is_frozen)
+        self._case = None
+        return self._verdict([]) if self._streaks.are_running or self._pace.stale() else CALM
 
-    def _judge(self, case: Case, is_frozen: np.ndarray) -> tuple[list[int], list[int]]:
-        """Convict any part that can be. Return the suspects, and those of them that deserve an
-        alarm although it is not clear which is at fault.
-        """
-        sums, is_far, is_slow = self._sums, self._streaks.far(), self._pace.slow()
-        is_free, sameness = ~self._marked(self._convicted), case.sameness()
-        has_varied = sameness < _ONE_CLASS
+    def _judge(self, case: Case, is_frozen: np.ndarray) -> Verdict:
+        """Find the suspects, and convict any of them that can be."""
+        parts, sums, is_free = self._panel.parts, self._sums, self._free()
+        has_varied, is_far = case.sameness() < _ONE_CLASS, self._streaks.far()
         # A signal that repeats itself by nature may do so for as long as the class stays the same.
-        is_frozen = is_frozen & (has_varied | ~self._panel.all_of(self._panel.repeats))
-        suspect = is_free & (sums > DISCOUNT)
+        is_frozen = is_frozen & (has_varied | ~parts.all_of(self._panel.repeats))
+        accused = is_free & (sums > DISCOUNT)
         # Repeats and odd values prove no disagreement, but they show whose fault one is.
-        if is_plain := bool((suspect & (is_frozen | is_far)).any()):
-            suspect &= is_frozen | is_far
-        elif suspect.any():
-            suspect = is_free & (sums > sums[suspect].max() - _LEAD)
-        accused = np.flatnonzero(suspect).tolist()
-        among_rest = case.discord_among(~self._panel.members[~is_free | suspect].any(axis=0))
-        if accused and not is_plain and among_rest > DISCOUNT:
-            return np.flatnonzero(is_free).tolist(), []  # the witnesses are no better: all is new
-        proven = [p for p in accused if sums[p] > CONVICT and (is_frozen[p] or not is_slow[p])]
-        strong = [part for part in proven if is_frozen[part] or case.is_broad(part)]
-        if not (is_plain or (len(accused) == 1 and among_rest <= 0)):
-            strong = []
-        is_lasting = len(proven) == len(accused) > 1 and not strong and has_varied[accused].any()
-        for part in [*self._convicted, *strong]:
-            # A run of one class, that only this sensor sees, would look just the same. With two
-            # classes, so would any mixture.
-            is_shown = (is_frozen[part] and not is_far[part]) or (
-                case.is_broad(part) and self._panel.n_classes > 2
-            )
-            is_proven = self._panel.multi_label or (is_shown and sameness[part] < _MIXED)
-            was_proven = self._convicted.get(part, (OBJECTING,))[0] == DROPPED
-            problem = reasons.FAR_OUTPUT if is_far[part] else reasons.AT_ODDS
-            self._convicted[part] = (
-                DROPPED if is_proven or was_proven else OBJECTING,
-                reasons.FROZEN if is_frozen[part] else problem,
-            )
-        if strong:
-            self._sums = sums * self._marked(self._convicted)  # the rest was the culprit's doing
-            self._choose_witnesses()
-        return [part for part in accused if part not in strong], accused if is_lasting else []
+        if has_symptoms := (accused & (is_frozen | is_far)).any():
+            accused &= is_frozen | is_far
+        elif accused.any():
+            accused = is_free & (sums > sums[accused].max() - _LEAD)
+        among_rest = case.discord_among(~parts.signals_of(~is_free | accused))
+        if accused.any() and not has_symptoms and among_rest > DISCOUNT:
+            return self._verdict(is_free)  # the witnesses are no better: everything is new
 
-    def _verdict(self, suspects: list[int], unclear: list[int]) -> Verdict:
-        panel, problems, alarms = self._panel, {}, {}
+        is_sure = accused & (sums > CONVICT) & (is_frozen | ~self._pace.slow())
+        is_singled_out = has_symptoms or (accused.sum() == 1 and among_rest <= 0)
+        guilty = is_sure & (is_frozen | case.broad()) & is_singled_out
+        self._convict(guilty | ~is_free, case, is_frozen, is_far)
+        if guilty.any():
+            self._sums = sums * ~self._free()  # the rest was the culprit's doing
+            self._weights = parts.weights(without=list(self._convicted))
+            return self._verdict(accused & ~guilty)
+        is_dispute = is_sure.sum() == accused.sum() > 1 and has_varied[accused].any()
+        return self._verdict(accused, is_dispute)
+
+    def _convict(
+        self, guilty: np.ndarray, case: Case, is_frozen: np.ndarray, is_far: np.ndarray
+    ) -> None:
+        """Say what is wrong with each, and for which classes it may still object."""
+        # A run of one class, that only this sensor sees, looks just like a fault. With two classes
+        # so does any mixture. With several labels every yes is protected anyway.
+        is_shown = (is_frozen & ~is_far) | (case.broad() & (self._panel.n_classes > 2))
+        is_proven = (is_shown & (case.sameness() < _MIXED)) | self._panel.multi_label
+        for part in np.flatnonzero(guilty).tolist():
+            was = self._convicted.get(part, (OBJECTING,))[0]
+            problem = reasons.FAR_OUTPUT if is_far[part] else reasons.AT_ODDS
+            problem = reasons.FROZEN if is_frozen[part] else problem
+            self._convicted[part] = DROPPED if is_proven[part] else was, problem
+
+    def _verdict(self, suspects: np.ndarray | list[int], is_dispute: bool = False) -> Verdict:
+        """With `is_dispute` the suspects get an alarm, though it is not clear which is at fault."""
+        panel, parts, problems, alarms = self._panel, self._panel.parts, {}, {}
         doubts = dict.fromkeys(self._pace.stale(), UNCONFIRMED)
-        doubts |= dict.fromkeys(self._signals_of(suspects), SUSPECT)
-        for s in self._signals_of(unclear):
-            alarms[s] = reasons.unclear([panel.parts[part] for part in unclear])
+        for s in np.flatnonzero(parts.signals_of(suspects)).tolist():
+            doubts[s] = SUSPECT
+            if is_dispute:
+                alarms[s] = reasons.unclear(np.array(parts.names)[suspects].tolist())
         for s, problem in self._streaks.lasting().items():
             alarms[s] = problem
             if problem == panel.far_problems[s]:
                 doubts[s], problems[s] = OBJECTING, problem
         # A whole sensor goes last, so that it is named in place of its models.
         for part, (degree, problem) in sorted(self._convicted.items(), reverse=True):
-            for s in self._signals_of([part]):
-                doubts[s], problems[s] = degree, reasons.suspect(panel.parts[part], problem)
-                if problem != reasons.FROZEN or self._pace.is_long_idle(part):
+            is_alarm = problem != reasons.FROZEN or self._pace.frozen(_LONG_IDLE_STEPS)[part]
+            for s in np.flatnonzero(parts.members[part]).tolist():
+                doubts[s], problems[s] = degree, reasons.suspect(parts.names[part], problem)
+                if is_alarm:
                     alarms[s] = problems[s]
         named = {panel.names[s]: problem for s, problem in sorted(alarms.items())}
         return Verdict(doubts, problems, named, False)
 
-    def _choose_witnesses(self) -> None:
-        dropped = self._panel.members[self._marked(self._convicted)].any(axis=0)
-        self._weights = self._panel.weights_without(dropped)
-
-    def _marked(self, parts: Iterable[int]) -> np.ndarray:
-        marked = np.zeros(len(self._sums), bool)
-        marked[list(parts)] = True
-        return marked
-
-    def _signals_of(self, parts: list[int]) -> list[int]:
-        return np.flatnonzero(self._panel.members[parts].any(axis=0)).tolist()
+    def _free(self) -> np.ndarray:
+        """Return bool (parts,): those that are not convicted."""
+        return np.array([part not in self._convicted for part in range(len(self._sums))], bool)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from edgefuse.fusion import doubt
+from edgefuse.fusion.agreement import STEP, values_per_row
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.ranges import OutputRange
@@ -60,8 +61,7 @@ class Replay:
         self._lookouts, self._panel, self._scope = lookouts, lookouts.panel, scope
         self._outputs_on, self._fetched, self._is_whole = outputs_on, fetched, False
         self._outputs = pulled_in(outputs_on(np.zeros(0, np.intp)), scope.ranges)
-        n_signals = len(scope.names)
-        self._most_rows = max(_MOST_VALUES // n_signals // max(n_signals, len(scope.classes)), 16)
+        self._most_rows = max(_MOST_VALUES // values_per_row(scope.config), STEP)
         self.spells: list[Spell] = []
 
     def follow(self, streams: Mapping[str, np.ndarray]) -> None:
