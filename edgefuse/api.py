@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.errors import DataError, LogError, import_extra
+from edgefuse.errors import DataError, FitWarning, LogError, import_extra
 
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact, ArtifactSource
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from edgefuse.exporting.write import Export
     from edgefuse.field.log import AuditLog
     from edgefuse.fitting.correction import Recalibration
+    from edgefuse.fitting.gathering import Recorded
     from edgefuse.profiling.result import Profile
     from edgefuse.report.comparison import ComparisonReport
     from edgefuse.report.evaluation import EvaluationReport
@@ -28,7 +31,9 @@ FilePath = str | os.PathLike[str]
 def fit(
     config: ConfigSource,
     data: Any = None,
-    *,
+    *more: Any,
+    from_: ArtifactSource | None = None,
+    cache_dir: FilePath | None = None,
     profile: Profile | FilePath | None = None,
     progress: Progress | None = None,
 ) -> Artifact:
@@ -37,24 +42,30 @@ def fit(
     Parameters
     ----------
     config : a YAML file, or a dict of the same form
-    data : an .npz, CSV or JSON Lines file, a dict of arrays, a data frame, or an audit log.
-        Without it the artifact is uncalibrated, and never acts.
+    data, more : any number of .npz, CSV or JSON Lines files, folders, dicts of arrays, data frames
+        and audit logs. With none the artifact is uncalibrated, and never acts.
+    from_ : an earlier artifact, whose enrolled people are kept and whose corrections are refitted
+    cache_dir : where models' outputs may be kept, so that a refit runs only the new model
     profile : from the target board, so that early exit uses its costs and not this machine's
     progress : called with what is being done, and the share of it that is
     """
+    from pathlib import Path
+
+    from edgefuse.artifact import Artifact
     from edgefuse.fitting import pipeline
 
-    costs_ms = {name: ms for name, (ms, _, _) in _measured(profile).items()}
-    if not _is_log(data):
-        return pipeline.fit(config, data, costs_ms=costs_ms, progress=progress)
-    from edgefuse.field.log.labelled import read_sample
-
-    return pipeline.fit(
+    files, logs = _sources(data, more, complete=True)
+    artifact = pipeline.fit(
         config,
-        recorded=lambda a: read_sample(data, a, complete=True),
-        costs_ms=costs_ms,
+        *files,
+        logs=logs,
+        old=None if from_ is None else Artifact.read(from_),
+        cache_dir=None if cache_dir is None else Path(cache_dir),
+        costs_ms={name: ms for name, (ms, _, _) in _measured(profile).items()},
         progress=progress,
     )
+    _warn(artifact.report.warnings)
+    return artifact
 
 
 def load(
@@ -184,11 +195,17 @@ def profile(
 
 
 def enroll(
-    artifact: ArtifactSource, name: str, data: Any = None, *, remove: bool = False
+    artifact: ArtifactSource,
+    name: str,
+    data: Any = None,
+    *,
+    remove: bool = False,
+    force: bool = False,
 ) -> Artifact:
     """Return an artifact with the identity `name` added from a few examples, or removed.
 
-    `data` holds the readings of the embedding signals, as for `fit` but without labels.
+    `data` holds the readings of the embedding signals, as for `fit` but without labels. Examples
+    that seem to be of someone else are refused, unless `force`.
     """
     from edgefuse.artifact import Artifact
     from edgefuse.fitting import enroll as enrolment
@@ -196,7 +213,11 @@ def enroll(
     if remove == (data is not None):
         raise DataError("give examples to enrol, or ask to remove; one of the two.")
     read = Artifact.read(artifact)
-    return enrolment.remove(read, str(name)) if remove else enrolment.enroll(read, str(name), data)
+    return (
+        enrolment.remove(read, str(name))
+        if remove
+        else enrolment.enroll(read, str(name), data, force)
+    )
 
 
 def export(artifact: ArtifactSource, path: FilePath, *, site: str = "", task: str = "") -> Export:
@@ -232,31 +253,51 @@ def monitor(*logs: FilePath, band: int = 10) -> MonitoringReport:
 def recalibrate(
     artifact: ArtifactSource,
     data: Any,
-    *,
+    *more: Any,
     site: str = "",
     task: str = "",
     progress: Progress | None = None,
 ) -> Recalibration:
-    """Fit a correction for each site and task, from an audit log or new labelled rows.
+    """Fit a correction for each site and task, from any number of audit logs and labelled files.
 
     `site` and `task` stand in for rows that name none.
     """
     from edgefuse.artifact import Artifact
+    from edgefuse.data import read_data
     from edgefuse.fitting import correction
+    from edgefuse.fitting.gathering import joined
+    from edgefuse.fitting.rows import Rows
 
-    read = Artifact.read(artifact)
-    if _is_log(data):
-        from edgefuse.field.log.labelled import read_sample
-
-        sample = read_sample(data, read)
-    else:
-        from edgefuse.data import read_data
-        from edgefuse.fitting.rows import Rows
-
-        dataset = read_data(data, read.config, labelled=True)
+    read, (files, logs) = Artifact.read(artifact), _sources(data, more, complete=False)
+    parts = [log(read) for log in logs]
+    if datasets := [read_data(one, read.config, labelled=True) for one in files]:
         with load(read, place="cpu") as runtime:
-            sample = Rows.of(dataset, runtime.outputs_on(dataset, progress))
-    return correction.recalibrate(read, sample, site, read.config.task_named(task))
+            parts += [Rows.of(one, runtime.outputs_on(one, progress)) for one in datasets]
+    rows = joined(read.config, parts)
+    result = correction.recalibrate(read, rows, site, read.config.task_named(task))
+    _warn(result.warnings)
+    return result
+
+
+def _sources(data: Any, more: Sequence[Any], complete: bool) -> tuple[list[Any], list[Recorded]]:
+    """Return the files and tables among the data, and a reader for each log."""
+    given = [one for some in (data, *more) if some is not None for one in _as_list(some)]
+    paths = [os.path.realpath(one) for one in given if isinstance(one, str | os.PathLike)]
+    for path in paths:
+        if paths.count(path) > 1:
+            raise DataError(f"{path} is given twice, so its rows would count twice. Give it once.")
+    files, logs = [one for one in given if not _is_log(one)], [one for one in given if _is_log(one)]
+    if not logs:
+        return files, []
+    from edgefuse.field.log.labelled import read_sample
+
+    strict = len(given) == 1
+    return files, [partial(read_sample, log, complete=complete, strict=strict) for log in logs]
+
+
+def _warn(lines: Sequence[str]) -> None:
+    for line in lines:
+        warnings.warn(line, FitWarning, stacklevel=3)
 
 
 def _as_list(given: Any) -> list[Any]:

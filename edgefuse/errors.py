@@ -39,6 +39,10 @@ class LogError(EdgefuseError):
     """An audit log cannot be opened, read or written."""
 
 
+class FitWarning(UserWarning):
+    """A doubt about the rows that were fitted on, or something that the fit had to leave out."""
+
+
 def choices(wrong: object, valid: Iterable[object], most: int = 30) -> str:
     """Return a sentence that lists the valid names, led by the one nearest to `wrong`."""
     import difflib

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -51,6 +52,8 @@ class FitReport:
     n_rows : labelled rows fitted on; 0 for an uncalibrated artifact
     chosen : by signal, and under "fusion" and "early exit", what was chosen, in words
     fingerprint : uint32, hashes of a few fit rows, by which `evaluate` knows them again
+    signal_rows : by signal, the labelled rows that it had
+    refit_of : the id of the artifact that it was fitted `--from`
     """
 
     n_rows: int = 0
@@ -59,6 +62,8 @@ class FitReport:
     warnings: tuple[str, ...] = ()
     summary: tuple[SummaryRow, ...] = ()
     fingerprint: np.ndarray | None = None
+    signal_rows: dict[str, int] = field(default_factory=dict)
+    refit_of: str | None = None
 
 
 @dataclass(eq=False)
@@ -155,9 +160,24 @@ class Artifact:
         found = {site for rule in self.rules.values() for site in rule.sites}
         return tuple(sorted(found.union(c.site for c in self.corrections) - {""}))
 
+    @property
+    def enrolled(self) -> tuple[str, ...]:
+        """The people who have examples from `enroll`."""
+        found = (g.classes[self.enrolled_examples(n)].tolist() for n, g in self.galleries.items())
+        return tuple(self.config.classes[k] for k in sorted(set().union(*found)))
+
+    def enrolled_examples(self, name: str) -> np.ndarray:
+        """Return bool (examples,): those of a gallery that may have come from `enroll`."""
+        gallery = self.galleries[name]
+        if gallery.n_enrolled is None:
+            return np.full(len(gallery.classes), self.enrolled_from is not None)
+        return np.arange(len(gallery.classes))[::-1] < gallery.n_enrolled
+
     def correction(self, site: str, task: str) -> Correction | None:
         """Return the most specific correction that applies."""
-        return most_specific(self.corrections, site, task)
+        # A correction for any site would not keep the promise at one that has its own rule.
+        has_own = any(site in rule.sites for rule in self.rules.values())
+        return most_specific([c for c in self.corrections if c.site or not has_own], site, task)
 
     def describe(self) -> dict[str, Any]:
         """Return what `edgefuse inspect --json` prints."""
@@ -170,6 +190,7 @@ class Artifact:
                 "model": spec.model,
                 "sha256": self.models[spec.model].sha256 if spec.model else None,
                 "place": [place.use for place in spec.place if spec.model],
+                "n_rows": report.signal_rows.get(name),
                 "calibrator": report.chosen.get(name),
                 "weight_with_all": gate,
             }
@@ -201,6 +222,8 @@ class Artifact:
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"expected a path to save to, not a {type(path).__name__}.")
         target = Path(path).resolve()
+        if self.galleries and target.is_file():
+            self._keep_people(target)
         manifest, arrays = self._plain()
         members: dict[str, container.Stored] = {}
         for i, (key, record) in enumerate(self.models.items()):
@@ -243,6 +266,26 @@ class Artifact:
                 "Copy it again, or make a new one with `edgefuse fit`."
             ) from None
         return artifact
+
+    def _keep_people(self, path: Path) -> None:
+        """Refuse to undo, unasked, what `enroll` did to the artifact that is at `path`."""
+        try:
+            old = Artifact.read(path)
+        except ArtifactError:
+            return
+        before, now = (
+            Counter(one.config.classes[k] for g in one.galleries.values() for k in g.classes)
+            for one in (old, self)
+        )
+        changed = {name for name in old.enrolled if now[name] < before[name]}
+        changed |= {name for name in old.config.removed if now[name] and not before[name]}
+        changed.difference_update(self.config.removed)
+        if changed and old.id != self.report.refit_of:
+            raise ArtifactError(
+                f"writing over {path} would undo the enrolment or removal of "
+                f"{', '.join(map(repr, sorted(changed)[:20]))}. To keep that, fit with --from "
+                f"{path.name} (in Python, from_=). To start afresh, delete the file first."
+            )
 
     def _plain(self) -> tuple[dict[str, Any], bytes]:
         arrays = container.ArrayWriter()

@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -74,6 +75,7 @@ def cli() -> None:
 def main() -> None:
     # The matrices here are small: more threads would only spin. numpy reads this as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    warnings.simplefilter("ignore", edgefuse.FitWarning)  # the commands print these themselves
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("edgefuse: %(message)s"))
     logging.getLogger("edgefuse").addHandler(handler)

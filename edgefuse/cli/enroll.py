@@ -12,7 +12,10 @@ from edgefuse.cli import options, show
 @click.argument("data", required=False)
 @options.output
 @click.option("--remove", is_flag=True, help="Drop NAME and its examples.")
-def command(artifact: str, name: str, data: str | None, output: str, remove: bool) -> None:
+@click.option("--force", is_flag=True, help="Enrol examples that seem to be of someone else.")
+def command(
+    artifact: str, name: str, data: str | None, output: str, remove: bool, force: bool
+) -> None:
     """Add an identity from a few examples, or remove one.
 
     DATA holds the readings of the embedding signals, and needs no labels.
@@ -20,7 +23,7 @@ def command(artifact: str, name: str, data: str | None, output: str, remove: boo
     from edgefuse.fitting.enroll import REFIT_NOTE
 
     options.keep_inputs(output, data)
-    changed = edgefuse.enroll(artifact, name, data, remove=remove)
+    changed = edgefuse.enroll(artifact, name, data, remove=remove, force=force)
     changed.save(output)
     show.say(
         f"{'Removed' if remove else 'Enrolled'} {name!r}. Wrote {output}, with "

@@ -8,23 +8,33 @@ from edgefuse.cli import options, show
 
 @click.command("fit")
 @click.argument("config")
-@click.argument("data", required=False)
+@click.argument("data", nargs=-1)
 @options.output
+@click.option("--from", "old", metavar="OLD", help="Keep this artifact's people and corrections.")
+@click.option("--cache-dir", metavar="DIR", help="Keep models' outputs here, for the next fit.")
 @click.option("--embed-models", is_flag=True, help="Put the models inside the artifact.")
 @options.profile_file
 def command(
-    config: str, data: str | None, output: str, embed_models: bool, profile: str | None
+    config: str,
+    data: tuple[str, ...],
+    output: str,
+    old: str | None,
+    cache_dir: str | None,
+    embed_models: bool,
+    profile: str | None,
 ) -> None:
     """Calibrate, fuse and bake an artifact.
 
-    DATA holds labelled rows that no model was trained on: an .npz, CSV or JSON Lines file, or an
-    audit log. Without it the artifact is uncalibrated, and never acts.
+    DATA holds labelled rows that no model was trained on: any number of .npz, CSV or JSON Lines
+    files, folders and audit logs. Without any the artifact is uncalibrated, and never acts.
     """
     from edgefuse.cli.inspect import show_rules, summary_table
 
-    options.keep_inputs(output, config, data, profile)
+    options.keep_inputs(output, config, *data, profile)
     with show.progress() as progress:
-        artifact = edgefuse.fit(config, data, profile=profile, progress=progress)
+        artifact = edgefuse.fit(
+            config, *data, from_=old, cache_dir=cache_dir, profile=profile, progress=progress
+        )
     options.keep_inputs(output, *(record.path for record in artifact.models.values()))
     size_kb = artifact.save(output, embed_models=embed_models).stat().st_size / 1000
     show.warn(artifact.report.warnings)

@@ -45,6 +45,7 @@ def summary_table(artifact: Artifact) -> Table:
         [
             row.name,
             chosen.get(row.name, chosen["fusion"]),
+            f"{artifact.report.signal_rows.get(row.name, artifact.report.n_rows):,}",
             f"{number(row.f1_before)} > {number(row.f1_after)}"
             if multi_label
             else f"{percent(row.accuracy_before)} > {percent(row.accuracy_after)}",
@@ -54,7 +55,7 @@ def summary_table(artifact: Artifact) -> Table:
     ]
     return Table(
         "Before > after, on rows that were not fitted on",
-        ["Signal", "Chosen", "F1" if multi_label else "Accuracy", "ECE"],
+        ["Signal", "Chosen", "Rows", "F1" if multi_label else "Accuracy", "ECE"],
         rows,
         "Every class's yes or no counts once. F1 is 1 with no miss and no false alarm."
         * multi_label,

@@ -8,20 +8,20 @@ from edgefuse.cli import options, show
 
 @click.command("recalibrate")
 @click.argument("artifact")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @options.output
 @options.scope
-def command(artifact: str, data: str, output: str, site: str, task: str) -> None:
+def command(artifact: str, data: tuple[str, ...], output: str, site: str, task: str) -> None:
     """Fit a small correction for each site and task.
 
-    DATA is an audit log or new labelled rows. A correction is kept only if it helps on held-out
-    rows, and the thresholds are renewed with it.
+    DATA is any number of audit logs and labelled files. A correction is kept only if it helps on
+    held-out rows, and the thresholds are renewed with it.
     """
     from edgefuse.report.tables import Table, number
 
-    options.keep_inputs(output, data)
+    options.keep_inputs(output, *data)
     with show.progress() as progress:
-        result = edgefuse.recalibrate(artifact, data, site=site, task=task, progress=progress)
+        result = edgefuse.recalibrate(artifact, *data, site=site, task=task, progress=progress)
     result.save(output)
     rows = [
         [
@@ -43,6 +43,4 @@ def command(artifact: str, data: str, output: str, site: str, task: str) -> None
             n_names=2,
         )
     )
-    show.warn(
-        [f"{o.site or '(any)'}: {warning}" for o in result.outcomes for warning in o.warnings]
-    )
+    show.warn(result.warnings)

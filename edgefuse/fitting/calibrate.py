@@ -20,6 +20,7 @@ from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
 
 _CHOICE_VALUES = 100_000  # rows are thinned to about this many numbers for making a choice
 _ZEROS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12)
+_LARGEST_ZERO, _CLEAR_GAIN = 0.03, 3.0  # the second is of total log loss
 _STIFFNESSES = (300.0, 10.0, 1.0, 0.1)
 _CURVE_POINTS = 9
 _TAIL, _TAIL_RISE, _MOST_RISE = 0.03, 0.3, 4.0  # a share of the rows; log-odds between two knots
@@ -70,8 +71,7 @@ def choose_form(signal: UnfittedSignal, rows: Rows, log_prior: np.ndarray) -> Fo
         return form
     rows = rows.thinned(max(1000, _CHOICE_VALUES // len(log_prior)))
     if signal.map.zero is not None:
-        tried = (replace(form, zero=zero) for zero in _ZEROS)
-        form = min(tried, key=lambda f: calibrate(signal, f, rows, log_prior).loss)
+        form = _choose_zero(signal, form, rows, log_prior)
     if wanted == "isotonic" or (wanted == "auto" and not traits.is_memory and len(rows) >= 50):
         return _choose_curve(signal, form, rows, log_prior)
     return form
@@ -173,6 +173,21 @@ def _fit_curve(
     loss = regression.fit(0.01 if is_pair else 6.0, form.stiffness, (_LEAST_RISE - 1) * straight)
     offset = offset + regression.weights[:, 0]
     return Calibration(curved(straight + regression.amounts), 1.0, offset, loss)
+
+
+def _choose_zero(signal: UnfittedSignal, line: Form, rows: Rows, log_prior: np.ndarray) -> Form:
+    """Choose what a probability of 0 stands for.
+
+    Unless the rows clearly say otherwise, it is worth the same in every signal once calibrated:
+    a little more than so many rows could show. So opposite certainties cancel.
+    """
+    fits = {zero: calibrate(signal, replace(line, zero=zero), rows, log_prior) for zero in _ZEROS}
+    best = min(fits, key=lambda zero: fits[zero].loss)
+    fitted, log_odds = fits[best], np.log(10 * len(rows) * len(log_prior))
+    for _ in range(2):  # the scale depends a little on the zero
+        zero = float(np.exp(-log_odds / max(fitted.scale, 1e-3)).clip(_ZEROS[-1], _LARGEST_ZERO))
+        fitted = calibrate(signal, replace(line, zero=zero), rows, log_prior)
+    return replace(line, zero=best if fits[best].loss < fitted.loss - _CLEAR_GAIN else zero)
 
 
 def _choose_curve(signal: UnfittedSignal, line: Form, rows: Rows, log_prior: np.ndarray) -> Form:

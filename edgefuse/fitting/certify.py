@@ -105,8 +105,8 @@ def lowest_threshold(
     """Return the lowest threshold whose error is shown to be under `max_error`, or `NEVER`.
 
     Thresholds are tested downwards until one fails, which needs no correction for their number.
-    The start is where the confidences alone, without the labels, promise the surest pass, with
-    one error to spare.
+    The start is where the confidences promise the surest pass, allowing for their overall
+    overconfidence and one error more.
     """
     order = np.argsort(-confidence, kind="stable")
     confidence, wrong, sample = confidence[order], wrong[order], sample.take(order)
@@ -119,7 +119,8 @@ def lowest_threshold(
     may_act = (claimed <= max_error * total) | (total <= total[-1] / 2)
     loss = (~wrong - confidence) ** 2
     n_rows = sample.worth(may_act * loss, loss)[ends]
-    hoped = np.minimum((claimed / total)[ends] + 1 / n_rows, 1)
+    overconfidence = max((errors[may_act][-1:].sum() + 1) / (claimed[may_act][-1:].sum() + 1), 1)
+    hoped = np.minimum(overconfidence * (claimed / total)[ends] + 1 / n_rows, 1)
     start = int(_p_value(n_rows, hoped, max_error).argmin())
     passed = _p_value(n_rows[start:], (errors / total)[ends[start:]], max_error) <= _RISK
     n_passed = len(passed) if passed.all() else int(passed.argmin())

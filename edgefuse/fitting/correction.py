@@ -10,14 +10,17 @@ import numpy as np
 
 from edgefuse import metrics
 from edgefuse.artifact import Artifact, Correction
+from edgefuse.config.spec import Config
 from edgefuse.errors import ArtifactError
+from edgefuse.fitting.face_value import declared_log_prior
+from edgefuse.fitting.identities import with_strangers
 from edgefuse.fitting.loss import LogLoss, by_class, clearly_better
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import HeldOut, Rows, random_sample
-from edgefuse.fitting.rules import fit_rules
+from edgefuse.fitting.rules import fit_rules, has_one_class
 from edgefuse.fitting.scaling import centring
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.softmax import FEW_CLASSES, capped_softmax
+from edgefuse.fusion.softmax import FEW_CLASSES
 from edgefuse.runtime.batch import Batch
 from edgefuse.runtime.block import Circumstances
 from edgefuse.runtime.scope import Scopes
@@ -49,6 +52,12 @@ class Recalibration:
 
     artifact: Artifact
     outcomes: list[CorrectionTrial]
+    notes: tuple[str, ...] = ()  # about rows that were left out
+
+    @property
+    def warnings(self) -> list[str]:
+        own = (f"{o.site or '(any)'}: {warning}" for o in self.outcomes for warning in o.warnings)
+        return [*self.notes, *own]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the new artifact."""
@@ -64,7 +73,7 @@ def recalibrate(artifact: Artifact, rows: Rows, site: str = "", task: str = "") 
         raise ArtifactError(
             "this artifact is not calibrated yet. Run `edgefuse fit CONFIG LOG` first."
         )
-    circumstances = Circumstances.of(rows, site, task)
+    circumstances = Circumstances.of(replace(rows, group=rows.streams), site, task)
     # Rows are replayed as they were decided, so that history is filled in.
     outputs = Batch(
         Scopes(artifact), rows.outputs, circumstances, early_exit=False, watch=False
@@ -77,61 +86,119 @@ def recalibrate(artifact: Artifact, rows: Rows, site: str = "", task: str = "") 
     corrections, outcomes = {(c.site, c.task): c for c in artifact.corrections}, []
     for site, task in sorted(set(zip(sites.tolist(), tasks.tolist(), strict=True))):
         own = (sites == site) & (tasks == task) & any_in_row(rows.outputs.present)
-        outcome, correction = _correct(artifact, rows.take(own), site, task)
+        held = HeldOut.of(rows, [np.flatnonzero(own)], [artifact.fuser])
+        outcome, correction = _correct(artifact, held, site, task)
         outcomes.append(outcome)
         if correction is not None:
             corrections[site, task] = correction
     if any(outcome.kept for outcome in outcomes):
         origin = artifact.enrolled_from or artifact.id
         artifact = replace(artifact, corrections=tuple(corrections.values()), enrolled_from=origin)
-    return Recalibration(artifact, outcomes)
+    return Recalibration(artifact, outcomes, rows.notes)
+
+
+def refitted_corrections(
+    artifact: Artifact, old: Artifact, held: HeldOut | None
+) -> tuple[Artifact, list[str]]:
+    """Return the artifact with `old`'s corrections fitted again, and notes on any that are not."""
+    corrections, notes = [], []
+    for before in old.corrections:
+        scope = f"site {before.site or '(any)'}, task {before.task or '(any)'}"
+        outcome, correction = CorrectionTrial(before.site, before.task, 0), None
+        if held is not None:
+            own = any_in_row(held.rows.outputs.present)
+            for column, name in ((held.rows.site, before.site), (held.rows.task, before.task)):
+                own &= column == name if name else True
+            outcome, correction = _correct(artifact, held.take(own), before.site, before.task)
+        if correction is not None:
+            corrections.append(correction)
+            notes += [f"{scope}: {warning}" for warning in outcome.warnings]
+        elif outcome.log_loss_after is None:
+            notes.append(
+                f"The correction for {scope} is lost: {outcome.n_rows} labelled rows from there "
+                "are too few to fit it again. Add that log, or run `edgefuse recalibrate`."
+            )
+        else:
+            notes.append(f"The correction for {scope} is dropped, since it no longer helps.")
+    return replace(artifact, corrections=tuple(corrections)), notes
 
 
 def _correct(
-    artifact: Artifact, rows: Rows, site: str, task: str
+    artifact: Artifact, held: HeldOut, site: str, task: str
 ) -> tuple[CorrectionTrial, Correction | None]:
-    general = artifact.fuser
-    if len(rows) < LEAST_ROWS:
-        note = f"needs at least {LEAST_ROWS} labelled rows"
-        return CorrectionTrial(site, task, len(rows), warnings=(note,)), None
-    most = max(2000, _MOST_VALUES // general.n_classes)
-    rows = rows.take(random_sample(len(rows), most, seed=0)).labelled()
-    scores, log_loss = (
-        general.scores(rows.outputs)[0],
-        LogLoss.of(rows.labels, rows.weights, general.log_prior),
-    )
-    problems = [_Problem(scores, log_loss, rest) for _, rest in rows.splits]
+    """Try a correction on top of `held`'s fusers, which stand in for the artifact's own."""
+    config, general, n_rows = artifact.config, artifact.fuser, len(held.rows)
+    if n_rows < LEAST_ROWS or has_one_class(config, held.rows):
+        note = f"needs at least {LEAST_ROWS} labelled rows, of more than one class"
+        return CorrectionTrial(site, task, n_rows, warnings=(note,)), None
+    rows = held.rows.take(random_sample(n_rows, max(2000, _MOST_VALUES // general.n_classes), 0))
+    rows = rows.labelled()
+    if config.unknown is not None:
+        share = float(general.prior[config.classes.index(config.unknown)])
+        rows = with_strangers(config, artifact.galleries, rows, share)
+    scores, shift = HeldOut(rows, held.fusers).scores(rows.outputs)[0], _enrichment(config, rows)
+    log_loss = LogLoss.of(rows.labels, rows.weights, general.log_prior)
+    problems = [_Problem(scores, shift, log_loss, rest) for _, rest in rows.splits]
 
     def assess(found: np.ndarray) -> tuple[np.ndarray, float, float]:
-        probabilities = capped_softmax(found, general.cap)
+        probabilities = general.probabilities(found + shift)
         losses = metrics.row_log_loss(probabilities, rows.labels)
         ece = metrics.ece(probabilities, rows.labels, rows.weights)
         return losses, float(np.average(losses, weights=rows.weights)), ece
 
     tried = []
     for penalty in _PENALTIES:
-        fusers = [general.compose(*problem.solve(penalty)) for problem in problems]
-        held = HeldOut.of(rows, [own for own, _ in rows.splits], fusers)
-        tried.append((*assess(held.scores(rows.outputs)[0]), penalty, held))
-    losses, loss, ece, penalty, held = min(tried, key=lambda one: one[1])
-    in_force = artifact.calibration(site, task)[0]
-    old_losses, old_loss, old_ece = assess(in_force.scores(rows.outputs)[0])
+        solved, found = [problem.solve(penalty) for problem in problems], np.empty_like(scores)
+        for (own, _), (weights, offset) in zip(rows.splits, solved, strict=True):
+            found[own] = _corrected(scores[own], weights, offset)
+        tried.append((*assess(found), penalty, solved))
+    losses, loss, ece, penalty, solved = min(tried, key=lambda one: one[1])
+    old = artifact.correction(site, task)
+    old_losses, old_loss, old_ece = assess(
+        _corrected(scores, old.weights, old.offset) if old else scores
+    )
     # The best of several tries wins a little by luck alone.
     kept = clearly_better(losses, old_losses, replace(rows, cluster=None), 0.02, 1.5)
-    outcome = CorrectionTrial(site, task, len(rows), kept, old_loss, loss, old_ece, ece)
+    n_rows = int(rows.is_real.sum())
+    outcome = CorrectionTrial(site, task, n_rows, kept, old_loss, loss, old_ece, ece)
     if not kept:
         return outcome, None
-    weights, offset = _Problem(scores, log_loss, np.arange(len(rows))).solve(penalty)
-    config = replace(artifact.config, prior=None)  # these rows come from where it runs
-    rules, warnings = fit_rules(config, general.compose(weights, offset), held, artifact.early_exit)
-    correction = Correction(site, task, weights, offset, rules, len(rows))
+    weights, offset = _Problem(scores, shift, log_loss, np.arange(len(rows))).solve(penalty)
+    assert rows.fold is not None
+    checked = HeldOut.of(
+        replace(rows, weights=rows.weights * np.exp(-shift[np.arange(len(rows)), rows.labels])),
+        [own[rows.fold[own] == i] for own, _ in rows.splits for i in range(len(held.fusers))],
+        [fuser.compose(*one) for one in solved for fuser in held.fusers],
+    )
+    corrected, config = general.compose(weights, offset), replace(config, prior=None)
+    rules, warnings = fit_rules(config, corrected, checked, artifact.early_exit)
+    correction = Correction(site, task, weights, offset, rules, n_rows)
     return replace(outcome, warnings=tuple(warnings)), correction
+
+
+def _corrected(scores: np.ndarray, weights: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    return (scores * weights if weights.ndim == 1 else scores @ weights) + offset
+
+
+def _enrichment(config: Config, rows: Rows) -> np.ndarray:
+    """Return (rows, classes): the log of each class's share in the files over its declared prior.
+
+    As a fixed offset it undoes their choice of rows (Prentice and Pyke 1979). A log needs none.
+    """
+    is_picked = np.ones(len(rows), bool) if rows.as_it_comes is None else ~rows.as_it_comes
+    if config.prior is None:
+        return np.zeros((len(rows), len(config.classes)), np.float32)
+    counts = np.bincount(rows.labels, rows.weights * is_picked, len(config.classes)) + 0.5
+    shift = np.log(counts / counts.sum()) - declared_log_prior(config.prior, config.classes)
+    return (is_picked[:, None] * shift).astype(np.float32)
 
 
 class _Problem:
     """A temperature, plus a matrix and offsets that are shrunk towards nothing."""
 
-    def __init__(self, scores: np.ndarray, log_loss: LogLoss, rows: np.ndarray) -> None:
+    def __init__(
+        self, scores: np.ndarray, shift: np.ndarray, log_loss: LogLoss, rows: np.ndarray
+    ) -> None:
         log_loss, n_classes = log_loss.take(rows), scores.shape[1]
         centred = by_class(scores[rows] - scores[rows].mean(axis=1, keepdims=True))
         self._projection = np.zeros((n_classes, 0), np.float32)
@@ -140,7 +207,7 @@ class _Problem:
         inputs = np.vstack(
             (self._projection.T @ centred, np.full(len(rows), _OFFSET_SIZE, np.float32))
         )
-        self._regression = Regression(log_loss, centred, centred[None], inputs)
+        self._regression = Regression(log_loss, centred + shift[rows].T, centred[None], inputs)
 
     def solve(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the weights and offset for `Fuser.compose`."""

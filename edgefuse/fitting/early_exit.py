@@ -115,7 +115,9 @@ class _Search:
         for limit in _LIMITS:
             stop = np.count_nonzero(needed > limit, axis=0)
             changed = differs[stop, rows]
-            if any(w[changed].sum() > self._budget * w.sum() for w in self._stakes):
+            lost = np.maximum(self._acts - acts[stop, rows], 0)
+            stakes = (*((w, changed) for w in self._stakes), (self._stakes[0], lost))
+            if any(w @ own > self._budget * w.sum() for w, own in stakes):
                 break
             best = (
                 limit,

@@ -12,7 +12,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact, Correction
 from edgefuse.config.checks import check_config
-from edgefuse.config.spec import DecisionSpec
+from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.data import cells
 from edgefuse.data.dataset import listed
 from edgefuse.data.fields import Fields
@@ -21,6 +21,7 @@ from edgefuse.data.tidy import to_dataset
 from edgefuse.errors import ConfigError, DataError, choices
 from edgefuse.fitting.defaults import DEFAULT_THRESHOLD
 from edgefuse.fitting.embedding import embed
+from edgefuse.fitting.identities import check_examples
 from edgefuse.fusion.classes import with_class, with_examples, without_class
 from edgefuse.fusion.fuser import Fuser, dense
 from edgefuse.fusion.gallery import Gallery
@@ -34,7 +35,7 @@ REFIT_NOTE = (
 )
 
 
-def enroll(artifact: Artifact, name: str, data: Any) -> Artifact:
+def enroll(artifact: Artifact, name: str, data: Any, force: bool = False) -> Artifact:
     """Return the artifact with `name` as a new class, or with more examples if it is enrolled."""
     if not artifact.galleries:
         raise ConfigError(
@@ -50,9 +51,12 @@ def enroll(artifact: Artifact, name: str, data: Any) -> Artifact:
         fuser, galleries = with_examples(
             artifact.fuser, _by_index(artifact), examples, classes.index(name)
         )
-        return _rebuilt(artifact, classes, index, fuser, galleries)
-    fuser, galleries = with_class(artifact.fuser, _by_index(artifact), examples)
-    return _rebuilt(artifact, (*classes, name), np.append(index, -1), fuser, galleries)
+    else:
+        fuser, galleries = with_class(artifact.fuser, _by_index(artifact), examples)
+        classes, index = (*classes, name), np.append(index, -1)
+    for s, embeddings in () if force else examples.items():
+        check_examples(artifact, s, embeddings, name)
+    return _rebuilt(artifact, classes, index, fuser, galleries)
 
 
 def remove(artifact: Artifact, name: str) -> Artifact:
@@ -67,6 +71,34 @@ def remove(artifact: Artifact, name: str) -> Artifact:
     index = np.delete(np.arange(len(classes)), classes.index(name))
     fuser, galleries = without_class(artifact.fuser, _by_index(artifact), classes.index(name))
     return _rebuilt(artifact, tuple(classes[k] for k in index), index, fuser, galleries)
+
+
+def with_classes(old: Config, classes: tuple[str, ...], peers: set[str]) -> Config:
+    """Return the config without some classes, or with one more that is treated like its `peers`."""
+    prior = old.prior
+    if prior is not None and prior != "flat":
+        shares = prior if isinstance(prior, dict) else dict(zip(old.classes, prior, strict=True))
+        even = sum(shares.values()) / len(shares)
+        total = sum(shares.get(name, even) for name in classes)
+        prior = {name: shares.get(name, even) / total for name in classes}
+    signals = {
+        name: replace(spec, classes=old.classes_of(name)) if spec.traits.per_class else spec
+        for name, spec in old.signals.items()
+    }
+    return replace(
+        old,
+        classes=classes,
+        signals=signals,
+        prior=prior,
+        decision=_settings(old.decision, old.classes, classes, peers),
+        removed=tuple(sorted({*old.removed, *set(old.classes).difference(classes)})),
+    )
+
+
+def _settings(
+    spec: DecisionSpec, old: tuple[str, ...], classes: tuple[str, ...], peers: set[str]
+) -> DecisionSpec:
+    return _within(spec, classes) if classes[-1] in old else _inherited(spec, classes[-1], peers)
 
 
 def _by_index(artifact: Artifact) -> dict[int, Gallery]:
@@ -114,13 +146,10 @@ def _rebuilt(
     galleries: dict[int, Gallery],
 ) -> Artifact:
     """Carry everything over to new classes. `index` holds each one's old place, or -1."""
-    old, maps, signals = artifact.config, list(fuser.maps), {}
+    old, maps = artifact.config, list(fuser.maps)
     new_place = np.full(len(old.classes) + 1, -1, np.int32)  # the last entry keeps -1 as it is
     new_place[index[index >= 0]] = np.flatnonzero(index >= 0)
-    for s, (name, spec) in enumerate(old.signals.items()):
-        signals[name] = (
-            replace(spec, classes=old.classes_of(name)) if spec.traits.per_class else spec
-        )
+    for s, spec in enumerate(old.signals.values()):
         if spec.traits.is_memory:  # its columns are the classes, whatever those are now
             take = maps[s].take
             maps[s] = replace(
@@ -128,25 +157,14 @@ def _rebuilt(
             )
     enrolled = {k for gallery in artifact.galleries.values() for k in gallery.classes.tolist()}
     peers = {old.classes[k] for k in enrolled}
-
-    def settings(spec: DecisionSpec) -> DecisionSpec:
-        return _within(spec, classes) if index[-1] >= 0 else _inherited(spec, classes[-1], peers)
-
-    config = replace(
-        old,
-        classes=classes,
-        signals=signals,
-        prior=None,
-        decision=settings(old.decision),
-        removed=tuple(sorted({*old.removed, *set(old.classes).difference(classes)})),
-    )
+    config = with_classes(old, classes, peers)
     check_config(config)
 
     def rules_of(rules: dict[str, Rule]) -> dict[str, Rule]:
         return {
             name: replace(
                 _carried(rule, index, new_place, enrolled),
-                spec=settings(rule.spec),
+                spec=_settings(rule.spec, old.classes, classes, peers),
                 sites=rules_of(rule.sites),
             )
             for name, rule in rules.items()
@@ -173,7 +191,7 @@ def _rebuilt(
         fuser=replace(fuser, maps=tuple(maps)),
         rules=rules_of(artifact.rules),
         report=replace(artifact.report, warnings=warnings),
-        galleries={name: galleries[s] for s, name in enumerate(signals) if s in galleries},
+        galleries={name: galleries[s] for s, name in enumerate(old.signals) if s in galleries},
         early_exit=plan,
         enrolled_from=artifact.enrolled_from or artifact.id,
         corrections=tuple(map(carried, artifact.corrections)),

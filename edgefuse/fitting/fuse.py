@@ -19,13 +19,14 @@ from edgefuse.fitting.terms import PlainFit
 from edgefuse.fitting.trust import fit_trust
 from edgefuse.fusion.classes import compact
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.softmax import FEW_CLASSES
+from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
 
 _PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _SLACK = 5.0  # of total log loss, so that a few errors cannot swing a ratio
 _LEAST_LEAN_GAIN = 0.015  # with less, rows are too few for a richer form to be worth trying
 _CHECK_VALUES = 2_000_000
 _TRIAL_VALUES = 100_000
+_FEW_ROWS = 10
 
 
 @dataclass
@@ -88,11 +89,18 @@ def fit_fusion(
         scale, bias = _fit_final(whole, held, [replace(f, trust=trust) for f in choice.fusers])
     progress(1.0)
 
+    # Someone who was enrolled lately has few rows, however often they will come.
+    is_new = (rows.class_counts(n_classes) < _FEW_ROWS) & np.any(
+        [s.knows & s.spec.traits.has_gallery for s in signals], axis=0
+    )
+
     def deployed(terms: Fuser) -> Fuser:
         """Join what was fitted to the config's prior, qualities and cap."""
         prior = (
             declared_log_prior(config.prior, config.classes) if config.prior else terms.log_prior
         )
+        if config.prior is None and is_new.any():
+            prior = log_softmax(np.where(is_new, np.maximum(prior, -np.log(n_classes)), prior))
         unseen = 1 / (int(rows.is_real.sum()) + 2)  # Laplace's rule of succession
         cap = config.fusion.cap or 1 - unseen
         pool: dict[str, Any] = {

@@ -30,15 +30,15 @@ def with_history(config: Config, rows: Rows, fuser: Fuser, held: HeldOut) -> tup
         raise DataError(
             f"{rows.source} has no `time` column, which a `history` signal is fitted from."
         )
-    time_s, labelled = rows.time, rows.has_label
+    time_s, labelled, streams = rows.time, rows.has_label, rows.streams
     scores, used = fuser.scores(rows.outputs)
     scores[labelled] = held.scores(held.rows.outputs)[0]
     now, informed = fuser.probabilities(scores), any_in_row(used)
-    order = np.lexsort((time_s,) if rows.group is None else (time_s, rows.group))
+    order = np.lexsort((time_s,) if streams is None else (time_s, streams))
 
     def replay(half_life_s: float, max_age_s: float | None, some: np.ndarray | slice) -> np.ndarray:
         history = History(fuser.log_prior, half_life_s, max_age_s, fuser.multi_label)
-        groups = None if rows.group is None else rows.group[some]
+        groups = None if streams is None else streams[some]
         return history.replay(now[some], informed[some], time_s[some], groups)
 
     def loss(half_life_s: float, max_age_s: float | None) -> float:

@@ -7,16 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgefuse.artifact import Artifact
 from edgefuse.config.spec import Config
-from edgefuse.fitting.rows import HeldOut, Rows
+from edgefuse.errors import DataError
+from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.rule import Rule
 from edgefuse.fusion.softmax import softmax
 
-_ENOUGH_STRANGERS = 30
-_MOST_LET_IN = 0.002  # of the made-up strangers, which leaves room under 1% of real ones
+_ENOUGH_STRANGERS, _CLEARLY = 30, 0.03
+_MOST_ASKED = 0.25  # of the enrolled: two look-alikes among them must not lock everyone out
+_MOST_LET_IN = 0.005  # of the made-up strangers, which leaves room under 1% of real ones
 _FEWEST_COPIES, _MOST_VALUES = 1000, 4_000_000
 
 
@@ -41,10 +44,7 @@ def with_strangers(
     values: list[np.ndarray | None] = []
     for s, (spec, x) in enumerate(zip(config.signals.values(), copies.outputs.values, strict=True)):
         if x is not None and s in owners:
-            is_own = owners[s] == copies.labels[:, None]
-            others = x[~is_own & np.isfinite(x)]
-            drawn = rng.choice(others, x.shape) if len(others) else np.nan
-            x = np.where(is_own & np.isfinite(x), drawn, x).astype(np.float32)
+            x = _as_strangers(x, owners[s], copies.labels, rng)
         elif x is not None and x.ndim > 1 and (x.shape[1] > 1 or spec.traits.holds_prior):
             x = None  # it would still name the person
         values.append(x)
@@ -62,7 +62,24 @@ def with_strangers(
     return Rows.concatenate([rows, copies]) if len(copies) else rows
 
 
-def guarding_identities(config: Config, rule: Rule, fuser: Fuser, held: HeldOut) -> Rule:
+def _as_strangers(
+    x: np.ndarray, owners: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Redraw matches (rows, columns) from how well each row matches the people that it is not."""
+    people, place = np.unique(owners, return_inverse=True)
+    order = np.argsort(place, kind="stable")
+    best = np.maximum.reduceat(x[:, order], np.searchsorted(place[order], range(len(people))), 1)
+    others = best[(people != labels[:, None]) & np.isfinite(best)]
+    if not len(others):
+        return np.full_like(x, np.nan)
+    # A household has few pairs of people, who may happen to be unlike each other.
+    n_pairs = max(len(people) * (len(people) - 1) / 2, 1)
+    noise = rng.normal(0, others.std() * np.sqrt(2 / n_pairs + 0.1), best.shape)
+    drawn = np.where(np.isfinite(best), rng.choice(others, best.shape) + noise, np.nan)
+    return drawn.astype(np.float32)[:, place]
+
+
+def guarding_identities(config: Config, rule: Rule, fuser: Fuser, rows: Rows) -> Rule:
     """Return the rule with what it takes to act on an identity, if the classes are people."""
     pairs = list(enumerate(zip(config.signals.values(), fuser.maps, strict=True)))
     is_enrolled = np.zeros(fuser.n_classes, bool)
@@ -86,21 +103,65 @@ def guarding_identities(config: Config, rule: Rule, fuser: Fuser, held: HeldOut)
         ),
         anonymous=tuple(dict.fromkeys([*anonymous, *filter(None, [config.unknown])])),
     )
-    if held.rows.is_real.all() or config.unknown is None or rule.spec.costs is not None:
+    if rows.is_real.all() or config.unknown is None or rule.spec.costs is not None:
         return rule
     # How often strangers come is unknown, so their probability cannot be taken at its word.
-    held, stranger, lowest = held.take(~held.rows.is_real), config.classes.index(config.unknown), []
-    matchers = [s for s in rule.identifiers if held.rows.outputs.present[:, s].any()]
-    for hidden in [(), *(set(matchers) - {s} for s in matchers if len(matchers) > 1)]:
-        scores, used = held.scores(held.rows.outputs.only(~np.isin(range(len(pairs)), [*hidden])))
-        found = softmax(scores)[any_in_row(used[:, matchers]), stranger]
-        lowest.append(np.quantile(found, _MOST_LET_IN))
+    stranger, lowest = config.classes.index(config.unknown), []
+    matchers = [s for s in rule.identifiers if rows.outputs.present[~rows.is_real, s].any()]
+    for shown in {tuple(matchers), *((s,) for s in matchers)}:
+        hidden = np.isin(range(len(pairs)), [s for s in matchers if s not in shown])
+        scores, used = fuser.scores(rows.outputs.only(~hidden))
+        found, given = softmax(scores)[:, stranger], any_in_row(used[:, shown])
+        strangers, residents = (
+            found[given & ~rows.is_real],
+            found[given & (rows.labels != stranger)],
+        )
+        lowest.append(
+            max(np.quantile(strangers, _MOST_LET_IN), np.quantile(residents, 1 - _MOST_ASKED))
+        )
     return replace(
         rule,
         guard_classes=np.append(rule.guard_classes, np.int32(stranger)),
         guards=np.hstack((rule.guards, [[min(lowest)]])),
         summary=f"{rule.summary} Asks about a match that a stranger could reach.",
     )
+
+
+def check_examples(artifact: Artifact, signal: int, embeddings: np.ndarray, name: str) -> None:
+    """Refuse embeddings (examples, dimensions) that would let someone pass as another."""
+    config, fuser = artifact.config, artifact.fuser
+    key = list(config.signals)[signal]
+    gallery = artifact.galleries[key]
+    values: list[np.ndarray | None] = [None] * len(config.signals)
+    values[signal] = similarities = gallery.similarity(embeddings).astype(np.float32)
+    evidence = fuser.alone(Outputs(values, len(embeddings)))[0][signal]
+    enrolled = np.unique(gallery.classes)
+    # Who the examples are does not depend on how often each person comes.
+    likely = softmax(np.where(fuser.sees[signal], evidence, -np.inf))
+    if name in config.classes:
+        k = config.classes.index(name)
+        is_odd = likely[:, k] < (_CLEARLY if np.median(likely[:, k]) >= 0.5 else 0.5)
+        if config.unknown is None or not artifact.calibrated:  # no level has been fitted
+            own = gallery.classes == k
+            is_odd |= similarities[:, own].max(axis=1) < _match_level(gallery, own)
+        problem = f"example {is_odd.argmax() + 1} does not match those that {name!r} already has"
+    else:
+        k = enrolled[likely[:, enrolled].mean(axis=0).argmax()]
+        is_odd = np.array([config.unknown is not None and likely[:, k].min() > 1 - _CLEARLY])
+        problem = f"these examples are already recognised as {config.classes[k]!r}"
+    if is_odd.any():
+        raise DataError(
+            f"signal {key!r}: {problem}, so one person could pass as another. Check the name. To "
+            "enrol them all the same, use --force (in Python, force=True)."
+        )
+
+
+def _match_level(gallery: Gallery, own: np.ndarray) -> float:
+    """Return a cosine between how like each other the `own` examples are, and how like others."""
+    cosines = gallery.vectors[own] @ gallery.vectors.T
+    others, same = cosines[:, ~own], cosines[:, own][~np.eye(own.sum(), dtype=bool)]
+    low, high = others.mean() if others.size else 0, same.mean() if same.size else 0.6
+    return float(low + 2 * high) / 3
 
 
 def _owners(config: Config, galleries: Mapping[str, Gallery]) -> dict[int, np.ndarray]:

@@ -20,7 +20,7 @@ _LARGEST = 1e37
 
 
 @dataclass
-class _Extremes:
+class Extremes:
     """The least and the most of each of a `Gauge`'s measures, over `n_rows` inputs."""
 
     least: np.ndarray
@@ -56,7 +56,7 @@ class _Extremes:
 class Survey:
     """What the models have been given, by signal and reading. It keeps no row."""
 
-    _found: dict[tuple[str, str], _Extremes | None] = field(default_factory=dict)
+    found: dict[tuple[str, str], Extremes | None] = field(default_factory=dict)
 
     @contextmanager
     def of(self, nodes: Sequence[Node]) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Survey:
         stages = {names[s]: i for i, own in enumerate(plan.stages if plan else ()) for s in own}
         known = [
             (signal, reading, own)
-            for (signal, reading), own in self._found.items()
+            for (signal, reading), own in self.found.items()
             if own is not None and own.n_rows >= FEWEST_ROWS
         ]
         # It must run first, and should need no other reading. Quantising hides large values.
@@ -91,6 +91,16 @@ class Survey:
                 ranges[reading] = InputRange(signal, own.limits(), own.n_channels)
         return ranges
 
+    def include(self, key: tuple[str, str], new: Extremes | None) -> None:
+        """Widen what is known of one signal's reading."""
+        if (own := self.found.setdefault(key, new)) is new:
+            return
+        if own and new and (own.n_channels, len(own.least)) == (new.n_channels, len(new.least)):
+            own.least, own.most = np.fmin(own.least, new.least), np.fmax(own.most, new.most)
+            own.n_rows += new.n_rows
+        else:
+            self.found[key] = None  # an open axis makes its measures differ from row to row
+
     def _add(self, node: Node, blocks: Sequence[np.ndarray]) -> dict[int, str]:
         for preparer, block in zip(node.model.preparers if node.model else (), blocks, strict=True):
             tensor, key = preparer.tensor, (node.name, preparer.reading)
@@ -98,12 +108,7 @@ class Survey:
                 continue
             gauge, measures = measured(block, tensor)
             least, most = np.fmin.reduce(measures), np.fmax.reduce(measures)
-            own = self._found.setdefault(
-                key, _Extremes(least, most, gauge.n_channels, bool(tensor.scale))
+            self.include(
+                key, Extremes(least, most, gauge.n_channels, bool(tensor.scale), len(block))
             )
-            if own is None or (own.n_channels, len(own.least)) != (gauge.n_channels, len(least)):
-                self._found[key] = None  # an open axis makes its measures differ from row to row
-            else:
-                own.least, own.most = np.fmin(own.least, least), np.fmax(own.most, most)
-                own.n_rows += len(block)
         return {}

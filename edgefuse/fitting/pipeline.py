@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,46 +15,60 @@ from edgefuse.backends.places import check_places
 from edgefuse.config.loading import ConfigSource, load_config
 from edgefuse.data import read_data
 from edgefuse.errors import DataError
-from edgefuse.fitting import findings
+from edgefuse.fitting import findings, refit
 from edgefuse.fitting.baseline import output_spreads, overlooked_shares
+from edgefuse.fitting.correction import refitted_corrections
 from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
 from edgefuse.fitting.fingerprint import fingerprint
 from edgefuse.fitting.fuse import fit_fusion
+from edgefuse.fitting.gathering import Recorded, as_in_the_field, joined
 from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
 from edgefuse.fitting.identities import with_strangers
 from edgefuse.fitting.multi_label.fuse import fit_multi_label
-from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rows import HeldOut, Rows
 from edgefuse.fitting.rules import check_rules, fit_rules, has_one_class, plain_rule, task_specs
 from edgefuse.fitting.setup import Setup, open_setup
 from edgefuse.fusion.label_rule import policy_for
 from edgefuse.runtime.block import Progress
 
-Source = Callable[[Artifact], Rows]  # outputs that were recorded earlier, such as an audit log's
-
 
 def fit(
     config: ConfigSource,
-    data: Any = None,
-    *,
-    recorded: Source | None = None,
+    *data: Any,
+    logs: Sequence[Recorded] = (),
+    old: Artifact | None = None,
+    cache_dir: Path | None = None,
     costs_ms: Mapping[str, float] | None = None,
     progress: Progress | None = None,
 ) -> Artifact:
-    """Fit on `data`, or on what `recorded` gives for the uncalibrated artifact, or on nothing."""
+    """Fit on files and logs, or on nothing, keeping what still applies from an `old` artifact."""
     loaded, folder = load_config(config, check_places)
-    dataset = None if data is None else read_data(data, loaded, labelled=True)
-    with open_setup(loaded, folder, dataset.columns if dataset else None) as setup:
-        if dataset is not None:
-            rows = Rows.of(dataset, setup.outputs_on(dataset, progress))
-            findings.check_kinds(setup.config, rows.outputs, dataset.where)
-        elif recorded is not None:
-            rows = _as_given(setup, recorded(_uncalibrated(setup)))
+    read_as = refit.with_guests(loaded, old) if old else loaded
+    datasets = [read_data(one, read_as, labelled=True) for one in data]
+    columns = {name: x for dataset in reversed(datasets) for name, x in dataset.columns.items()}
+    with open_setup(loaded, folder, columns, old) as setup:
+        notes: list[str] = []
+        if old is not None:
+            carried = refit.carried_people(_uncalibrated(setup), old)
+            setup.config, setup.galleries, notes = carried
+        files = (setup.rows_of(dataset, progress, cache_dir) for dataset in datasets)
+        parts = [refit.relabelled(rows, read_as, setup.config) for rows in files]
+        parts += [_as_given(setup, log(_uncalibrated(setup))) for log in logs]
+        if parts:
+            rows = joined(setup.config, parts)
+            artifact, held = calibrate(
+                setup, rows, costs_ms, progress, bool(old and old.corrections)
+            )
         else:
-            return _uncalibrated(setup)
-        return _calibrated(setup, rows, costs_ms or {}, progress or (lambda step, share: None))
+            artifact, held = _uncalibrated(setup), None
+    if old is None:
+        return artifact
+    artifact, more = refitted_corrections(refit.with_input_ranges(artifact, old), old, held)
+    warnings = (*notes, *more, *artifact.report.warnings)
+    return replace(artifact, report=replace(artifact.report, warnings=warnings, refit_of=old.id))
 
 
 def _uncalibrated(setup: Setup) -> Artifact:
@@ -87,14 +101,21 @@ def _as_given(setup: Setup, rows: Rows) -> Rows:
     return replace(rows, outputs=replace(rows.outputs, values=values))
 
 
-def _calibrated(
-    setup: Setup, whole: Rows, costs_ms: Mapping[str, float], progress: Progress
-) -> Artifact:
+def calibrate(
+    setup: Setup,
+    whole: Rows,
+    costs_ms: Mapping[str, float] | None = None,
+    progress: Progress | None = None,
+    every_row: bool = True,
+) -> tuple[Artifact, HeldOut]:
+    """Return the artifact, and held-out rows: all of them, if `every_row` or the rule says so."""
+    progress = progress or (lambda step, share: None)
     config, rows, widths = setup.config, whole.labelled(), setup.widths(whole.outputs)
     if not rows.outputs.present.any():
         raise DataError(
             f"{rows.source}: every signal is missing on every labelled row. Check that it holds "
-            f"{', '.join(config.readings)}, and each signal's `range` and `missing_value`."
+            f"{', '.join(config.readings)}, and each signal's `range` and `missing_value`. "
+            + " ".join(whole.notes)
         )
     signals = describe(config, widths, setup.galleries)
     fit_fuser = fit_multi_label if config.multi_label else fit_fusion
@@ -103,19 +124,23 @@ def _calibrated(
         config, whole = with_history(config, whole, alone.fuser, alone.held_out)
         rows = whole.labelled()
     every = with_strangers(config, setup.galleries, rows, 1 / len(config.classes))
-    every_row = bool(config.fusion.early_exit) or every is not rows
+    every_row |= bool(config.fusion.early_exit) or every is not rows
     every_row |= any(spec.has_promise for spec in task_specs(config).values())
-    fitted = fit_fuser(config, signals, every, partial(progress, "fitting"), every_row)
+    field, every = as_in_the_field(config, every)
+    fitted = fit_fuser(field, signals, every, partial(progress, "fitting"), every_row)
     if not has_one_class(config, every):
         check_rules(config, fitted.fuser)
-    rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out)
+    rules, warnings = fit_rules(field, fitted.fuser, fitted.held_out)
     plan = None
     if config.fusion.early_exit:
-        costs = RunCosts.of(config, setup.models, costs_ms)
+        costs = RunCosts.of(config, setup.models, costs_ms or {})
         plan, fitted.chosen["early exit"] = fit_early_exit(
-            config, fitted.held_out, policy_for(config, fitted.fuser, rules[""]), costs
+            config,
+            fitted.held_out.take(fitted.held_out.rows.is_current),
+            policy_for(config, fitted.fuser, rules[""]),
+            costs,
         )
-        rules, warnings = fit_rules(config, fitted.fuser, fitted.held_out, plan)
+        rules, warnings = fit_rules(field, fitted.fuser, fitted.held_out, plan)
     for name, spec in config.signals.items():
         if spec.traits.is_memory:
             fitted.chosen[name] += f", half-life {spec.half_life_s:.3g} s"
@@ -124,21 +149,29 @@ def _calibrated(
         config, fitted, findings.raw_fuser(config, widths, setup.galleries)
     )
     warnings = [*whole.notes, *findings.doubts(config, rows, fitted, summary), *warnings]
-    name = rows.source if rows.source == "the given data" else Path(rows.source).name
+    name = ", ".join(Path(source).name for source in rows.source.split(", "))
+    counts = dict(zip(config.signals, rows.outputs.present.sum(axis=0).tolist(), strict=True))
     report = FitReport(
-        len(rows), name, fitted.chosen, tuple(warnings), summary, fingerprint(whole.outputs, config)
+        len(rows),
+        name,
+        fitted.chosen,
+        tuple(warnings),
+        summary,
+        fingerprint(whole.outputs, config),
+        counts,
     )
     parts = (setup.records, setup.references, setup.galleries)
     inputs = setup.survey.ranges(config, plan)
     health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
-    return Artifact(
+    artifact = Artifact(
         config,
         fitted.fuser,
         rules,
         report,
         *parts,
         plan,
-        baseline=output_spreads(config, fitted.fuser, whole),
+        baseline=output_spreads(field, fitted.fuser, whole.take(whole.is_current)),
         overlooked=overlooked_shares(config, fitted.fuser, rows),
         health=health,
     )
+    return artifact, fitted.held_out.take(fitted.held_out.rows.is_real)

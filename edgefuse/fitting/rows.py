@@ -25,7 +25,15 @@ _MOST_REPEATS = 8
 _FEWEST_RUNS = 20  # to make folds of
 # Each optional column, and what stands in it for rows that come from a source without it.
 _BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
-_BLANKS |= {"as_it_comes": False, "cluster": -1, "run": -1, "outdated": False, "made_up": False}
+_BLANKS |= {
+    "as_it_comes": False,
+    "cluster": -1,
+    "run": -1,
+    "fold": -1,
+    "part": 0,
+    "outdated": False,
+    "made_up": False,
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +47,7 @@ class Rows:
     skipped : bool (rows, signals), the signals that were there but that early exit did not run
     as_it_comes : bool, the rows of a log, whose classes are as frequent as they truly are
     outdated : bool (rows, signals), the signals that were logged with another model, or not yet
+    part : int, which file or log a row is from, where there are several
     made_up : bool, the strangers that were made from other rows
     run : int, shared by neighbouring rows that repeat each other; None if none do
     cluster : int, shared by the rows of a group, or else of a run; None if all are independent
@@ -56,6 +65,7 @@ class Rows:
     skipped: np.ndarray | None = None
     as_it_comes: np.ndarray | None = None
     outdated: np.ndarray | None = None
+    part: np.ndarray | None = None
     made_up: np.ndarray | None = None
     run: np.ndarray | None = None
     cluster: np.ndarray | None = None
@@ -102,7 +112,7 @@ class Rows:
         """Return the rows picked by indexes or a mask."""
         if rows.dtype == bool and rows.all():
             return self
-        names = ("labels", "weights", "fold", *_BLANKS)
+        names = ("labels", "weights", *_BLANKS)
         picked = {name: x[rows] for name in names if (x := getattr(self, name)) is not None}
         return replace(self, outputs=self.outputs.take(rows), **picked)
 
@@ -127,8 +137,7 @@ class Rows:
             raise DataError(
                 f"{self.source} has fewer than 2 labelled rows. Give each row's true class."
             )
-        weights = rows.weights.astype(np.float64)
-        weights *= weights.sum() / max(weights @ weights, 1e-300)
+        weights = effective_weights(rows.weights.astype(np.float64))
         run, cluster = (
             find_runs(rows.outputs, rows.main_class, rows.order),
             group_indexes(rows.group),
@@ -146,9 +155,16 @@ class Rows:
 
     @property
     def order(self) -> np.ndarray:
-        """The row indexes as recorded: by site, group and time, as far as those are known."""
-        keys = [x for x in (self.time, self.group, self.site) if x is not None]
+        """The row indexes as recorded: by source, site, group and time, where known."""
+        keys = [x for x in (self.time, self.group, self.site, self.part) if x is not None]
         return np.lexsort(keys) if keys else np.arange(len(self))
+
+    @property
+    def streams(self) -> np.ndarray | None:
+        """Shared by the rows that have one `history`: those of a group, within one source."""
+        if self.part is None or self.group is None:
+            return self.group if self.part is None else self.part.astype(str)
+        return np.char.add(np.char.add(self.part.astype(str), ":"), self.group)
 
     @property
     def is_real(self) -> np.ndarray:
@@ -271,6 +287,11 @@ def _unknown_labels(labels: np.ndarray) -> tuple[str, ...]:
         "left out. Write [] where no class is true."
     )
     return (note,) if n_empty else ()
+
+
+def effective_weights(weights: np.ndarray) -> np.ndarray:
+    """Rescale weights (rows,) so that they sum to Kish's effective sample size."""
+    return weights * (weights.sum() / max(weights @ weights, 1e-30))
 
 
 def group_indexes(groups: np.ndarray | None) -> np.ndarray | None:

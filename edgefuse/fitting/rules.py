@@ -101,7 +101,9 @@ def fit_rules(
     """Return each task's rule, and warnings about promises that the rows cannot support."""
     rules, warnings, real = {}, [], held.take(held.rows.is_real)
     for task, spec in task_specs(config).items():
-        rule = guarding_identities(config, plain_rule(config, spec, fuser.log_prior), fuser, held)
+        rule = guarding_identities(
+            config, plain_rule(config, spec, fuser.log_prior), fuser, held.rows
+        )
         if config.multi_label:
             rule = within_what_rows_show(config, rule, fuser, held.rows)
         if has_one_class(config, held.rows):

@@ -12,17 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.artifact import ModelRecord
+from edgefuse.artifact import Artifact, ModelRecord
 from edgefuse.artifact.reference import Reference
 from edgefuse.backends.agreement import record_reference
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.model import Model
-from edgefuse.config.spec import CROP_SUFFIX, Config, Place
+from edgefuse.config.spec import CROP_SUFFIX, Config, InputSpec, Place, SignalSpec
 from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError
 from edgefuse.fitting.baking import bake_config
+from edgefuse.fitting.cache import OutputCache
 from edgefuse.fitting.embedding import embed
+from edgefuse.fitting.findings import check_kinds
 from edgefuse.fitting.input_ranges import Survey
+from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.gallery import Gallery, make_gallery, repeated_rows
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import reasons
@@ -30,6 +33,9 @@ from edgefuse.runtime.block import Collector, Progress
 from edgefuse.runtime.graph import models_of, nodes_of, open_signals
 from edgefuse.runtime.nodes import Columns
 from edgefuse.runtime.signals import Signal
+
+_EXPECTED = (reasons.ABSENT, reasons.UNTRUSTED, reasons.NOTHING_FOUND)
+_LEARNT = ("media", "sample_rate_hz", "bits", "takes_nan")
 
 
 @dataclass
@@ -41,7 +47,7 @@ class Setup:
     signals: list[Signal] = field(default_factory=list)  # embeddings come out of these as they are
     references: dict[str, Reference] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
-    survey: Survey = field(default_factory=Survey)  # of the inputs that `outputs_on` has had
+    survey: Survey = field(default_factory=Survey)  # of the inputs that `rows_of` has had
 
     @property
     def models(self) -> dict[str, Model]:
@@ -66,28 +72,56 @@ class Setup:
             widths.append(width)
         return widths
 
-    def outputs_on(self, data: Dataset, progress: Progress | None) -> Outputs:
-        """Run every signal on the rows to fit on."""
+    def rows_of(
+        self, data: Dataset, progress: Progress | None = None, cache_dir: Path | None = None
+    ) -> Rows:
+        """Run every signal on labelled rows. The notes count the readings that were of no use."""
         collector = Collector(
             self.signals, len(self.config.signals), data.columns, data.n_rows, progress, data.group
         )
-        with self.survey.of(nodes_of(self.signals)):
-            outputs = collector.everything()
+        outputs, notes = self._run(collector, data, cache_dir), []
         for s, name in enumerate(self.config.signals):
             x = outputs.values[s]
             for reason, rows in collector.faults.get(s, {}).items():
                 if reason.startswith(reasons.ERROR) and np.array_equal(rows, collector.offered[s]):
                     raise ModelError(f"signal {name!r}: its model failed on every row ({reason}).")
+                if reason not in _EXPECTED and rows.any():
+                    notes.append(
+                        f"{data.where(int(rows.argmax()))} and {rows.sum() - 1:,} more do not "
+                        f"train the signal {name!r}: {reason}."
+                    )
             if x is not None and name in self.galleries:
                 outputs.values[s] = _similarities(name, x, self.galleries[name], data)
+        check_kinds(self.config, outputs, data.where)
+        return replace(Rows.of(data, outputs), notes=tuple(notes))
+
+    def _run(self, collector: Collector, data: Dataset, cache_dir: Path | None) -> Outputs:
+        nodes = [node for node in nodes_of(self.signals) if node.model is not None]
+        cache = OutputCache(cache_dir, self.records, data) if cache_dir else None
+        kept = {node: entry for node in nodes if cache and (entry := cache.get(node))}
+        for node in nodes:
+            if node not in kept and node.detector is not None:
+                kept.pop(node.detector, None)  # its boxes are needed, and are not kept
+        collector.nodes.ran |= {node: ran for node, (ran, _) in kept.items()}
+        with (survey := Survey()).of(nodes):
+            outputs = collector.everything()
+        for node in nodes:
+            ranges = {r: own for (name, r), own in survey.found.items() if name == node.name}
+            if cache and node not in kept and node in collector.nodes.ran:
+                cache.put(node, collector.nodes.ran[node], ranges)
+            for reading, own in sorted((kept[node][1] if node in kept else ranges).items()):
+                self.survey.include((node.name, reading), own)
         return outputs
 
 
 @contextmanager
-def open_setup(config: Config, folder: Path, columns: Columns | None = None) -> Iterator[Setup]:
+def open_setup(
+    config: Config, folder: Path, columns: Columns | None = None, old: Artifact | None = None
+) -> Iterator[Setup]:
     """Open everything that the config names, with paths relative to `folder`.
 
     `columns` are the readings to fit on, which settle what a model leaves open about its input.
+    Where they lack a reading, an `old` artifact with the same model does.
     """
     records: dict[str, ModelRecord] = {}
     keys: dict[str, str] = {}
@@ -118,6 +152,9 @@ def open_setup(config: Config, folder: Path, columns: Columns | None = None) -> 
         for name, spec in config.signals.items()
     }
     baked = bake_config(replace(config, signals=signals), records, columns or {})
+    for name, spec in baked.signals.items():
+        if old and spec.model and (columns or {}).keys().isdisjoint(baked.readings_of(name)):
+            baked.signals[name] = _as_learnt(spec, records[spec.model], old, name)
     setup = Setup(baked, records)
     with ExitStack() as opened:
         setup.signals = open_signals(baked, on_cpu)
@@ -137,6 +174,19 @@ def open_setup(config: Config, folder: Path, columns: Columns | None = None) -> 
                 setup.galleries[name] = make_gallery(embeddings, classes[kept])
                 baked.signals[name] = replace(spec, gallery=Path(spec.gallery).name)
         yield setup
+
+
+def _as_learnt(spec: SignalSpec, record: ModelRecord, old: Artifact, name: str) -> SignalSpec:
+    """Fill in what only readings can show, from an earlier fit of the same model."""
+    before = old.config.signals.get(name)
+    if not before or not before.model or old.models[before.model].sha256 != record.sha256:
+        return spec
+
+    def filled(new: InputSpec, was: InputSpec) -> InputSpec:
+        return replace(new, **{k: getattr(was, k) for k in _LEARNT if getattr(new, k) is None})
+
+    inputs = {key: filled(own, before.inputs.get(key, own)) for key, own in spec.inputs.items()}
+    return replace(spec, input=filled(spec.input, before.input), inputs=inputs)
 
 
 def _similarities(name: str, x: np.ndarray, gallery: Gallery, data: Dataset) -> np.ndarray:

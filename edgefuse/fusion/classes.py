@@ -49,7 +49,9 @@ def with_examples(
                 f"have {old.vectors.shape[1]}. Make them with the same model."
             )
         enlarged[s] = Gallery(
-            np.vstack((old.vectors, added.vectors)), np.append(old.classes, added.classes)
+            np.vstack((old.vectors, added.vectors)),
+            np.append(old.classes, added.classes),
+            None if old.n_enrolled is None else old.n_enrolled + len(embeddings),
         )
         maps[s] = comparing(maps[s], enlarged[s], fuser.n_classes)
     return compact(replace(fuser, maps=tuple(maps))), enlarged
@@ -66,7 +68,8 @@ def without_class(
         if not kept.any():
             raise DataError("that is the last class in a gallery. Enrol another one first.")
         classes = gallery.classes[kept]
-        remaining[s] = Gallery(gallery.vectors[kept], classes - (classes > index))
+        n_enrolled = gallery.n_enrolled and int(kept[-gallery.n_enrolled :].sum())
+        remaining[s] = Gallery(gallery.vectors[kept], classes - (classes > index), n_enrolled)
         maps[s] = comparing(maps[s], remaining[s], shrunk.n_classes)
     return compact(replace(shrunk, maps=tuple(maps))), remaining
 

@@ -104,7 +104,7 @@ class Collector:
         """`scope` is needed if the nodes inspect their inputs."""
         self._scope = scope
         self._signals = {signal.index: signal for signal in signals}
-        self._columns, self._nodes = columns, NodeRows(columns, n_rows, groups, progress)
+        self._columns, self.nodes = columns, NodeRows(columns, n_rows, groups, progress)
         self._given: dict[int, np.ndarray] = {}  # bool (rows,): where `NAME.output` is
         self.outputs = Outputs([None] * n_signals, n_rows)
         self.faults: dict[int, Faults] = {}
@@ -128,7 +128,7 @@ class Collector:
         if signal not in self.offered or not (is_wanted := rows & self.offered[signal]).any():
             return
         view = self._signals[signal]
-        ran = self._nodes.run(view.node, np.flatnonzero(is_wanted))
+        ran = self.nodes.run(view.node, np.flatnonzero(is_wanted))
         failures: Faults = {}
         for row, reason in ran.reasons.items():
             if reason not in failures:
@@ -150,7 +150,7 @@ class Collector:
         """Say that no signal will be skipped, so that those on one picture may run together."""
         for s, rows in self.offered.items():
             node = self._signals[s].node
-            self._nodes.due[node] = self._nodes.due.get(node, False) | rows
+            self.nodes.due[node] = self.nodes.due.get(node, False) | rows
 
     def everything(self) -> Outputs:
         """Run every model on every row that it can use."""
@@ -170,7 +170,7 @@ class Collector:
     def boxes(self) -> dict[int, tuple[Selection, Mapping[int, Found]]]:
         """Return, by signal index, which boxes it shows and by row what its detector found."""
         shows = {s: signal.shows for s, signal in self._signals.items() if signal.shows}
-        ran = self._nodes.ran
+        ran = self.nodes.ran
         return {s: (which, ran[node].found) for s, (node, which) in shows.items() if node in ran}
 
     def _offer(self, signal: Signal, faults: Faults) -> None:

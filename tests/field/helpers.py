@@ -17,7 +17,9 @@ def live(artifact, log, data, reports=lambda asked, right: asked, **options):
     """Decide with the log on; a person then gives the true label wherever `reports` says."""
     with edgefuse.load(artifact, log=log, **options) as runtime:
         batch = runtime.decide_batch(data)
-    truth = np.array(batch.classes)[data["label"]]
+    truth = (
+        data["label"] if data["label"].dtype.kind == "U" else np.array(batch.classes)[data["label"]]
+    )
     right = batch.labels == truth
     record_outcomes(
         log,
