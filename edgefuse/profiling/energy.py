@@ -26,7 +26,7 @@ def add_energy(
         cost.scope = "; ".join(meter.scope for meter in chosen)
         cost.power_w = sum(cost.meters[meter.name].watts or 0 for meter in chosen)
         cost.energy_mj = cost.power_w * seconds_per_call * 1000
-        idle_w = [w for meter in chosen if (w := idle[meter.name].watts) is not None]
+        idle_w = [w for meter in chosen if idle and (w := idle[meter.name].watts) is not None]
         if len(idle_w) == len(chosen):
             # Not clipped at 0: a negative figure shows that the load is lost in the noise.
             cost.power_above_idle_w = cost.power_w - sum(idle_w)

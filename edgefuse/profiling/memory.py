@@ -15,6 +15,7 @@ from edgefuse.artifact import Artifact
 from edgefuse.backends.child import python_command
 from edgefuse.backends.loading import import_library
 from edgefuse.config.schema import to_plain
+from edgefuse.profiling.loops import read_rows
 from edgefuse.profiling.result import Cost
 from edgefuse.profiling.sysfs import read_mb
 from edgefuse.runtime import Runtime
@@ -31,7 +32,7 @@ def add_memory(
     """Fill in each cost's load time, first call and memory; return notes on any that failed."""
     notes, artifact = [], runtime.artifact
     jobs: list[tuple[str | None, Cost]] = [
-        *((name, signals[name]) for name in runtime.placements),
+        *((name, signals[name]) for name in runtime.placements if not signals[name].shares),
         (None, decision),
     ]
     with tempfile.TemporaryDirectory(prefix="edgefuse-") as folder:
@@ -58,7 +59,7 @@ def add_memory(
     to_plain(artifact.fuser, lambda array: arrays.append(array.nbytes))
     fusion.memory_mb = sum(arrays) / 2**20
     for name, cost in signals.items():
-        if name not in runtime.placements:  # with no model it holds a gallery at most
+        if cost.shares or name not in runtime.placements:  # it holds a gallery at most
             gallery = artifact.galleries.get(name)
             cost.memory_mb = 0.0 if gallery is None else gallery.vectors.nbytes / 2**20
     return notes
@@ -77,7 +78,7 @@ def _measure(path: str, signal: str | None, overrides: Overrides) -> _Figures:
     artifact = Artifact.read(path)
     models = [
         spec.model
-        for name, spec in artifact.config.signals.items()
+        for name, spec in artifact.config.model_specs.items()
         if spec.model and signal in (name, None)
     ]
     bare_mb, start_s = resident_mb(), time.perf_counter()
@@ -91,8 +92,7 @@ def _measure(path: str, signal: str | None, overrides: Overrides) -> _Figures:
         else open_signal_model(artifact, signal, overrides)
     )
     load_ms = 1000 * (time.perf_counter() - start_s)
-    opened = [s.model for s in loaded.signals if s.model] if signal is None else [loaded]
-    readings = {name: x for model in opened for name, x in model.synthetic_readings(0).items()}
+    readings = read_rows(loaded, None)[1][0] if signal is None else loaded.synthetic_readings(0)
     call = (
         loaded.decide if signal is None else lambda readings: loaded.run(loaded.prepare(readings))
     )

@@ -46,6 +46,7 @@ class Cost:
     meter, scope : where the energy figures come from, and what they include
     energy_problem : why energy was not measured
     meters : what every working meter read meanwhile
+    shares : the line that holds the cost of its model, if that is another's
     """
 
     provider: str
@@ -71,6 +72,7 @@ class Cost:
     scope: str | None = None
     energy_problem: str | None = None
     meters: dict[str, Power] = field(default_factory=dict)
+    shares: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Profile:
     ----------
     inputs : the data's name, or "synthetic"
     synthetic : the readings that were made up
+    signals : by signal, and by `SIGNAL.crop` for a crop's detector. Each model is in one
     runtimes : the version of edgefuse and of each library that ran
     idle : by meter
     meters : what came of trying each kind of meter

@@ -35,20 +35,20 @@ class Timing:
 class Stopwatch:
     """Shares the time between the loops of a profile, and runs them.
 
-    `seconds` bounds all `n_loops` and both idle windows together. Without it each is as long as
-    the meters need, and a slow loop runs on for a while to reach enough calls.
+    With `n_loops`, `seconds` bounds them all and both idle windows together. Otherwise each lasts
+    `seconds`, or as long as the meters need, and a slow one runs on to reach enough calls.
     """
 
     def __init__(
-        self, meters: Sequence[Meter], root: Path, n_loops: int, seconds: float | None
+        self, meters: Sequence[Meter], root: Path, n_loops: int | None, seconds: float | None
     ) -> None:
         self._meters, self._root = meters, root
-        if seconds is not None:
+        if seconds and n_loops:
             share_s = seconds / (n_loops + (2 if meters else 0))
             self._window_s = self._longest_s = share_s / (1 + _WARM_UP_SHARE)
         else:
             needs = [max(_METERED_S, (MIN_PERIODS + 1) * meter.period_s) for meter in meters]
-            self._window_s = max(needs, default=_PLAIN_S)
+            self._window_s = seconds or max(needs, default=_PLAIN_S)
             self._longest_s = max(self._window_s, _LONGEST_S)
 
     def idle(self) -> Window:
@@ -57,7 +57,9 @@ class Stopwatch:
             time.sleep(self._window_s if self._meters else 0)
         return window
 
-    def time(self, call: Callable[[Any], object], rows: Sequence[Any]) -> Timing:
+    def time(
+        self, call: Callable[[Any], object], rows: Sequence[Any], enough: int = ENOUGH_CALLS
+    ) -> Timing:
         """Time `call` on each of `rows` in turn, round and round, and at least once."""
         clock, cycle = time.perf_counter, itertools.cycle(rows)
         warm_at = clock() + _WARM_UP_SHARE * self._window_s
@@ -73,7 +75,7 @@ class Stopwatch:
                 end = clock()
                 durations_s[calls % _KEPT_CALLS] = end - start
                 calls += 1
-                if end >= soonest and (calls >= ENOUGH_CALLS or end >= latest):
+                if end >= soonest and (calls >= enough or end >= latest):
                     break
         ms = np.frombuffer(durations_s, np.float32)[:calls].astype(np.float64) * 1000
         p50, p95, p99 = np.percentile(ms, (50, 95, 99)).tolist()

@@ -42,7 +42,7 @@ class ProfileReport(Report, Profile):
             spans = _cells(ms.p50, ms.p95, ms.p99, c.cpu_ms, c.load_ms, c.first_call_ms)
             power = _cells(c.power_w, c.power_above_idle_w, c.energy_mj, c.energy_above_idle_mj)
             size = _cells(c.memory_mb, c.peak_memory_mb, c.library_mb, c.system_memory_mb)
-            times.append([name, c.provider, *spans])
+            times.append([name, f"as {c.shares}" if c.shares else c.provider, *spans])
             sizes.append([name, *size])
             energies.append([name, meter, *power])
             scopes.append(f"{meter}: {c.scope or c.energy_problem}.")

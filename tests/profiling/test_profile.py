@@ -8,7 +8,8 @@ from pytest import approx
 
 import edgefuse
 from edgefuse.profiling.energy import add_energy
-from edgefuse.profiling.run import Settings, profile_runtime
+from edgefuse.profiling.rig import Settings
+from edgefuse.profiling.run import profile_runtime
 from tests.helpers import cli
 from tests.model_makers import onnx_slow, tflite_dense
 from tests.profiling.boards import ina219
@@ -94,3 +95,26 @@ def test_the_doctor_tries_each_place_and_says_how_to_fix_it():
         True
     ] * 2
     assert all(device["works"] or device["fix"] for device in found["devices"]) and found["meters"]
+
+
+def test_a_model_that_signals_share_is_counted_once(tmp_path):
+    slow = {"kind": "logits", "model": onnx_slow(tmp_path / "m.onnx", 2, 2, work=20), "reads": "x"}
+    artifact = edgefuse.fit({"classes": ["a", "b"], "signals": {"one": slow, "two": slow}})
+    one, two = (found := edgefuse.profile(artifact, seconds=0.2)).signals.values()
+    assert (one.shares, two.shares, two.provider, two.memory_mb) == (None, "one", "none", 0)
+    rows = {"x": np.eye(2), "label": [0, 1]}
+    assert edgefuse.evaluate(artifact, rows, profile=found).lift["two"].ms == one.latency_ms.p50
+
+
+@pytest.mark.parametrize("picture", [None, "grace_hopper.jpg"])
+def test_a_crops_detector_has_a_line_of_its_own(shared_data, picture):
+    models = shared_data / "pretrained/models"
+    crop = {"model": models / "ultraface_rfb320.onnx", "input": {"mean": 127, "std": 128}}
+    face = {"kind": "scores", "model": models / "mobilenet_v1_0.25_224_metadata.tflite"}
+    face |= {"crop": crop, "map": {"a": ["suit"], "b": ["wig"]}}
+    data = picture and {"face": [shared_data / "pretrained/samples" / picture]}
+    artifact = edgefuse.fit({"classes": ["a", "b"], "signals": {"face": face}})
+    found = edgefuse.profile(artifact, data, seconds=0.3)
+    assert list(found.signals) == ["face.crop", "face"]
+    assert [cost.provider[:3] for cost in found.signals.values()] == ["CPU", "XNN"]
+    assert all(cost.memory_mb > 1 for cost in (*found.signals.values(), found.decision))

@@ -1,0 +1,124 @@
+"""What a profile times: each model, each signal's view, the fusion, and their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgefuse.backends.engine import Placement
+from edgefuse.config.spec import CROP_SUFFIX
+from edgefuse.data import read_blocks
+from edgefuse.errors import DataError
+from edgefuse.fusion import reasons
+from edgefuse.runtime import Runtime
+from edgefuse.runtime.nodes import Node, Shared
+from edgefuse.runtime.row import Row
+from edgefuse.runtime.scheduler import Scheduler
+from edgefuse.runtime.scope import Scopes
+from edgefuse.runtime.signals import Signal
+
+MOST_ROWS = 500
+_SYNTHETIC_ROWS, _PREPARED_ROWS = 8, 16  # a prepared row may hold a whole decoded picture
+_FRAME_SHAPE = (480, 640, 3)
+Readings = dict[str, Any]
+
+
+class Loop(NamedTuple):
+    """One thing to time. With `shares`, its model's run is timed under that other name."""
+
+    call: Callable[[Any], object]
+    inputs: Sequence[Any]
+    placements: Sequence[Placement] = ()
+    shares: str | None = None
+
+
+def signal_loops(runtime: Runtime, rows: Sequence[Readings]) -> dict[str, Loop]:
+    """Return a loop for each signal and each `SIGNAL.crop`. Each model runs in only one."""
+    loops = {}
+    for signal in runtime.signals:
+        if (detector := signal.node.detector) is not None:
+            name = signal.name + CROP_SUFFIX
+            loops[name] = _node_loop(name, detector, lambda found: found, rows)
+        loops[signal.name] = _node_loop(signal.name, signal.node, signal.view, rows)
+    return loops
+
+
+def fusion_loop(runtime: Runtime, rows: Sequence[Readings]) -> Loop:
+    """Return the step from the signals' outputs to a decision."""
+    scope, gathered = Scopes(runtime.artifact).get(runtime.site, runtime.task), []
+    signals = {signal.index: signal for signal in runtime.signals}
+    for readings in rows[:_PREPARED_ROWS]:
+        gathered.append(Row(readings, scope, signals, Scheduler(parallel=False)))
+        gathered[-1].fetch(list(signals))
+    return Loop(lambda row: copy(row).decision(), gathered)
+
+
+def decision_loop(runtime: Runtime, rows: Sequence[Readings]) -> Loop:
+    return Loop(runtime.decide, rows, list(runtime.placements.values()))
+
+
+def read_rows(runtime: Runtime, data: Any) -> tuple[str, list[Readings], tuple[str, ...]]:
+    """Return the data's name, rows of readings, and the readings that had to be made up."""
+    if data is None:
+        source, columns, n_rows = "synthetic", {}, _SYNTHETIC_ROWS
+    elif (block := next(read_blocks(data, runtime.artifact.config, MOST_ROWS), None)) is None:
+        raise DataError("the data to profile on has no rows.")
+    else:
+        source, columns, n_rows = Path(block.source).name, block.columns, block.n_rows
+    rows = [{name: column[i] for name, column in columns.items()} for i in range(n_rows)]
+    made_up: dict[str, None] = {}
+    for signal in runtime.signals:
+        if all(signal.node.refusal(row) for row in rows):
+            some = [_synthetic(runtime, signal, seed) for seed in range(_SYNTHETIC_ROWS)]
+            for i, row in enumerate(rows):
+                row.update(some[i % _SYNTHETIC_ROWS])
+            made_up |= dict.fromkeys(signal.node.readings)
+    return source, rows, tuple(made_up)
+
+
+def _node_loop(name: str, node: Node, view: Callable[[Any], Any], rows: Sequence[Readings]) -> Loop:
+    rows, model = [row for row in rows if not node.refusal(row)], node.model
+    if node.name != name:
+        results = (node.run(row, {}) for row in rows[:_PREPARED_ROWS])
+        if outputs := [output for output, _ in results if output is not None]:
+            return Loop(view, outputs, (), node.name)
+        return Loop(bool, [None], (), node.name)
+
+    def run(row: tuple[Readings, Shared]) -> object:
+        output, reason = node.run(row[0], dict(row[1]))
+        return reason if output is None else view(output)
+
+    if model is None or node.detector is None:
+        return Loop(run, [(row, {}) for row in rows], [model.placement] if model else ())
+    found: list[tuple[Readings, Shared]] = []
+    for row in rows:
+        shared: Shared = {}
+        shared[node.detector] = node.detector.run(row, shared)
+        if node.run(row, dict(shared))[1] != reasons.NOTHING_FOUND:
+            found.append((row, shared))
+        if len(found) == _PREPARED_ROWS:
+            break
+    if found:
+        return Loop(run, found, [model.placement])
+    crop = model.synthetic_readings(0)  # or a model that never ran would look free
+    return Loop(lambda x: view(model.run(model.prepare(x))), [crop], [model.placement])
+
+
+def _synthetic(runtime: Runtime, signal: Signal, seed: int) -> Readings:
+    spec, signal_map = signal.spec, runtime.artifact.fuser.maps[signal.index]
+    (low, high), rng = spec.range or (-np.inf, np.inf), np.random.default_rng(seed)
+    if signal.model is not None:
+        found = signal.model.synthetic_readings(seed)
+        for name, needs in runtime.media.items():
+            if name in found and len(set(needs.canvases)) > 1:  # no one model's input suits all
+                found[name] = rng.integers(256, size=_FRAME_SHAPE, dtype=np.uint8)
+        return {n: np.clip(x.astype(float), low, high).astype(x.dtype) for n, x in found.items()}
+    if spec.traits.is_category:
+        return {signal.reading: (signal_map.values or (spec.range or (0,))[:1])[0]}
+    x = rng.random(signal_map.width if signal.gallery is None else signal.gallery.vectors.shape[1])
+    x = x / x.sum() if spec.traits.is_probability and len(x) > 1 else x
+    return {signal.reading: x.clip(low, high).astype(np.float32)}
