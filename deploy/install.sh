@@ -19,7 +19,7 @@ venv=(/usr/bin/python3 -m venv /opt/edgefuse) pip=(/opt/edgefuse/bin/pip install
 if [[ $(dpkg --print-architecture) == armhf ]]; then
     # A Pi 4 or 5 runs 32-bit Pi OS on a 64-bit kernel, so pip would take it for aarch64 and ask
     # for wheels that do not exist. The packages are listed here instead.
-    apt-get install -y -qq python3-{numpy,scipy,psutil,yaml,dateutil,pil}
+    apt-get install -y -qq python3-{numpy,scipy,psutil,yaml,dateutil,pil,opencv,soundfile}
     "${venv[@]}" --system-site-packages
     "${pip[@]}" click rich paho-mqtt "${wanted[@]}"
     "${pip[@]}" --no-deps --only-binary :all: tflite-runtime \

@@ -14,7 +14,7 @@ import pytest
 
 import edgefuse
 from edgefuse.cli.serve import command as serve
-from tests.helpers import program
+from tests.helpers import cli, one_signal, program
 from tests.model_makers import onnx_dense, onnx_graph, tflite_dense
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +27,7 @@ def test_the_unit_is_valid_and_hardened(tmp_path):
     done = subprocess.run([analyse, "verify", "--man=no", unit], capture_output=True, text=True)
     assert (done.returncode, "edgefuse" in done.stderr) == (0, False), done.stderr
     subprocess.run([analyse, "security", "--offline=yes", "--threshold=25", unit], check=True)
+    assert "\nType=notify\n" in text and "\nWatchdogSec=" in text
     words = shlex.split(re.search(r"ExecStart=(.*)\$", text.replace("\\\n", ""))[1])
     assert serve.make_context("serve", words[2:]).params["log"] == "/var/lib/edgefuse/audit.db"
 
@@ -61,6 +62,31 @@ def test_the_workflow_clones_deep_enough_to_install_from_git():
 def test_the_install_script_asks_for_an_artifact():
     done = subprocess.run([ROOT / "deploy/install.sh"], capture_output=True, text=True)
     assert done.returncode == 2 and "give the artifact" in done.stderr
+
+
+FAKE_CAMERA = """
+import sys, types, runpy, numpy as np
+frames = iter([None, [np.float32(x) for x in OUTPUTS]])
+imx500 = types.SimpleNamespace(camera_num=0, get_outputs=lambda metadata: metadata)
+camera = types.SimpleNamespace(start=lambda: None, capture_metadata=lambda: next(frames))
+module = types.SimpleNamespace(Picamera2=lambda number: camera, IMX500=lambda path: imx500)
+sys.modules["picamera2"] = sys.modules["picamera2.devices"] = module
+runpy.run_path(sys.argv.pop(1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("outputs", "n_labels"),
+    [([[0, 0.5, 0.25]], []), ([[[0] * 4] * 4, [0.5, 0.25, 0.125, 0], [1, 2, 1, 0], [3]], ["3"])],
+)
+def test_the_ai_cameras_recipe_gives_a_signals_output(tmp_path, outputs, n_labels):
+    script = [FAKE_CAMERA.replace("OUTPUTS", str(outputs)), ROOT / "deploy/imx500.py"]
+    command = [sys.executable, "-c", *script, "network.rpk", "x.output", *n_labels]
+    line = subprocess.run(command, capture_output=True, text=True).stdout
+    assert json.loads(line) == {"x.output": [0, 0.5, 0.25]}
+    config = one_signal("scores", "abc", model=onnx_dense(tmp_path / "m.onnx", np.eye(3)))
+    artifact = edgefuse.fit(config).save(tmp_path / "a.efz")
+    assert json.loads(cli("run", artifact, stdin=line).stdout)["label"] == "b"
 
 
 CONFIGS = set((ROOT / "configs").glob("*.yaml")) - {ROOT / "configs/pi_hailo.yaml"}  # test_hailo's
