@@ -15,6 +15,7 @@ from edgefuse.api import (
     monitor,
     profile,
     recalibrate,
+    tune,
 )
 from edgefuse.errors import (
     ArtifactError,
@@ -58,6 +59,7 @@ __all__ = [
     "monitor",
     "profile",
     "recalibrate",
+    "tune",
 ]
 
 

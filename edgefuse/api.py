@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from edgefuse.report.evaluation import EvaluationReport
     from edgefuse.report.monitoring import MonitoringReport
     from edgefuse.report.profile import ProfileReport
+    from edgefuse.report.tuning import TuningReport
     from edgefuse.runtime import Runtime
     from edgefuse.runtime.block import Progress
 
@@ -185,13 +186,46 @@ def profile(
     shunt_ohms : of an INA219 or INA226, if the kernel was not told
     options : those of `load`
     """
-    from edgefuse.profiling.run import Settings, profile_runtime
+    from edgefuse.profiling.rig import Settings
+    from edgefuse.profiling.run import profile_runtime
     from edgefuse.report.profile import ProfileReport
 
     with load(artifact, **options) as runtime:
         name = os.path.basename(artifact) if isinstance(artifact, str | os.PathLike) else "artifact"
         settings = Settings(seconds, watts_per_core, shunt_ohms)
         return ProfileReport(**vars(profile_runtime(runtime, name, data, settings, progress)))
+
+
+def tune(
+    config: ConfigSource,
+    data: Any,
+    *,
+    max_ms: float | None = None,
+    max_mj: float | None = None,
+    seconds: float | None = None,
+    watts_per_core: float | None = None,
+    shunt_ohms: float | None = None,
+    libraries: Mapping[str, str] | None = None,
+    cache_dir: FilePath | None = None,
+    progress: Progress | None = None,
+) -> TuningReport:
+    """Find the signals, places, threads and early exit that decide best within a budget, here.
+
+    Parameters
+    ----------
+    data : labelled rows, as for `fit`
+    max_ms, max_mj : limits on a decision's 95th-percentile latency and mean energy
+    seconds : the length of each timed loop. The rest are as for `profile` and `load`
+    """
+    from edgefuse.profiling.rig import Settings
+    from edgefuse.report.tuning import TuningReport
+    from edgefuse.runtime.models import Overrides
+    from edgefuse.tuning import tune as tuning
+    from edgefuse.tuning.result import Budget
+
+    budget, settings = Budget(max_ms, max_mj), Settings(seconds, watts_per_core, shunt_ohms)
+    overrides = Overrides(libraries=libraries or {}, cache_dir=cache_dir)
+    return TuningReport(**vars(tuning.tune(config, data, budget, settings, overrides, progress)))
 
 
 def enroll(
@@ -319,4 +353,5 @@ def _measured(source: Profile | FilePath | None) -> dict[str, tuple[float, Any, 
     from edgefuse.profiling.result import Profile
 
     costs = (source if isinstance(source, Profile) else Profile.read(source)).signals
-    return {name: (c.latency_ms.p50, c.memory_mb, c.energy_mj) for name, c in costs.items()}
+    runs = {name: costs.get(cost.shares or name, cost) for name, cost in costs.items()}
+    return {name: (c.latency_ms.p50, c.memory_mb, c.energy_mj) for name, c in runs.items()}

@@ -23,6 +23,7 @@ _COMMANDS = (
     "inspect",
     "evaluate",
     "profile",
+    "tune",
     "compare",
     "doctor",
     "review",

@@ -19,6 +19,9 @@ output = click.option(
 profile_file = click.option(
     "--profile", metavar="FILE", help="Costs from `edgefuse profile -o FILE` on the target."
 )
+watts_per_core = click.option(
+    "--watts-per-core", type=float, help="Estimate energy from CPU time, where there is no meter."
+)
 shunt = click.option("--shunt-ohms", type=float, help="The shunt of an INA219 or INA226.")
 
 
@@ -54,6 +57,17 @@ scope = together(
     click.option("--site", default="", metavar="NAME", help="The site, for rows that name none."),
     click.option("--task", default="", metavar="NAME", help="The task, for rows that name none."),
 )
+accelerators = together(
+    click.option(
+        "--library",
+        "libraries",
+        multiple=True,
+        callback=_libraries,
+        metavar="PLACE=PATH",
+        help="A delegate or plugin to load.",
+    ),
+    click.option("--cache-dir", metavar="DIR", help="Where to keep compiled engines."),
+)
 loading = together(
     scope,
     click.option(
@@ -70,15 +84,7 @@ loading = together(
         metavar="[SIGNAL=]N",
         help="Threads per model.",
     ),
-    click.option(
-        "--library",
-        "libraries",
-        multiple=True,
-        callback=_libraries,
-        metavar="PLACE=PATH",
-        help="A delegate or plugin to load.",
-    ),
-    click.option("--cache-dir", metavar="DIR", help="Where to keep compiled engines."),
+    accelerators,
     click.option(
         "--early-exit/--no-early-exit",
         default=True,

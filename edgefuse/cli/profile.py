@@ -17,9 +17,7 @@ from edgefuse.cli import options, show
 )
 @click.option("--plot", metavar="FILE", help="Draw it as .png, .svg or .pdf.")
 @click.option("--seconds", type=float, help="The time to spend in the timed loops, all together.")
-@click.option(
-    "--watts-per-core", type=float, help="Estimate energy from CPU time, where there is no meter."
-)
+@options.watts_per_core
 @options.shunt
 @options.loading
 def command(

@@ -9,7 +9,9 @@ from itertools import compress
 import numpy as np
 
 from edgefuse.artifact import Artifact
+from edgefuse.config.spec import Config
 from edgefuse.evaluation.actions import answer_costs
+from edgefuse.evaluation.answers import Answers
 from edgefuse.evaluation.result import Trouble
 from edgefuse.evaluation.trial import Trial
 from edgefuse.fitting.rows import Rows
@@ -68,22 +70,34 @@ def sensor_troubles(
 def expected_loss(artifact: Artifact, rows: Rows) -> np.ndarray:
     """Return each known answer's loss (answers,), with sensors that now and then fail.
 
-    The loss is the rule's cost where it has `costs`, and otherwise log loss. It is weighted so
-    that its plain mean holds at the declared prior. No model runs, so a fault is put into the
-    outputs of every signal that takes the reading.
+    It is `rule_loss`, weighted so that its plain mean holds at the declared prior. No model runs,
+    so a fault is put into the outputs of every signal that takes the reading.
     """
     trial = Trial(artifact, rows)
 
     def loss(batch: Batch) -> np.ndarray:
-        answers = trial.answers(batch)
-        costs = answer_costs(trial, answers)
-        return answers.log_loss if costs is None else costs
+        return rule_loss(trial, trial.answers(batch))
 
     working = loss(trial.decide())
     total = working.copy()
     for _, state, batch in _mishaps(trial, None):
         total += (_SHARE_ABSENT if state == ABSENT else _SHARE_BROKEN / 2) * (loss(batch) - working)
     return total * trial.truth.weights / trial.truth.weights.mean()
+
+
+def rule_loss(trial: Trial, answers: Answers) -> np.ndarray:
+    """Return what the rule in force loses on each answer (answers,); `loss_name` says what."""
+    if (costs := answer_costs(trial, answers)) is not None:
+        return costs
+    # A promise holds the errors down, whatever the signals; what varies is how much gets done.
+    is_promised = trial.artifact.config.decision.has_promise
+    return 1.0 - (answers.acted & answers.right) if is_promised else answers.log_loss
+
+
+def loss_name(config: Config) -> str:
+    if any(rule.costs for rule in (config.decision, *config.decision.tasks.values())):
+        return "the rule's mean cost"
+    return "the share not acted on rightly" if config.decision.has_promise else "log loss"
 
 
 def _mishaps(trial: Trial, runtime: Runtime | None) -> Iterator[tuple[str, str, Batch]]:

@@ -84,6 +84,7 @@ class Survey:
             node: (stages.get(name, 0), len(config.readings_of(name)))
             for node, name in signal_of.items()
         }
+        known = [x for x in known if x[0] in cost]  # `config` may have only some of the signals
         known.sort(key=lambda x: (cost[x[0]], x[2].is_quantised))
         ranges: dict[str, InputRange] = {}
         for signal, reading, own in known:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -53,6 +53,19 @@ class Setup:
     def models(self) -> dict[str, Model]:
         """By signal, or `SIGNAL.crop`. Those that share a node share its model."""
         return models_of(self.signals)
+
+    def only(self, names: Collection[str]) -> Setup:
+        """Return the same for some of the signals, with the same open models."""
+        specs = {name: spec for name, spec in self.config.signals.items() if name in names}
+        config = replace(self.config, signals=specs)
+        return Setup(
+            config,
+            self.records,
+            [signal for signal in self.signals if signal.name in names],
+            {name: self.references[name] for name in config.model_specs},
+            {name: gallery for name, gallery in self.galleries.items() if name in names},
+            self.survey,
+        )
 
     def widths(self, outputs: Outputs | None = None) -> list[int]:
         """Return the numbers in each signal's output. Only two-class scores leave that open."""

@@ -53,6 +53,11 @@ class Outputs:
         quality, odd = (None if x is None else x[rows] for x in (self.quality, self.odd))
         return Outputs(values, n_rows, quality, odd)
 
+    def select(self, signals: list[int]) -> Outputs:
+        """Return the outputs of a config that has only these signals."""
+        quality, odd = (None if x is None else x[:, signals] for x in (self.quality, self.odd))
+        return Outputs([self.values[s] for s in signals], self.n_rows, quality, odd)
+
     def only(self, keep: np.ndarray) -> Outputs:
         """Hide signals. `keep` is bool (signals,) for all rows alike, or (rows, signals)."""
         if keep.ndim == 1:

@@ -14,7 +14,7 @@ from edgefuse.artifact import Artifact
 from edgefuse.artifact.source import ModelSource, model_format
 from edgefuse.backends.child import python_command
 from edgefuse.backends.engine import LoadOptions, brief
-from edgefuse.backends.loading import open_in
+from edgefuse.backends.loading import open_in, open_model
 from edgefuse.backends.places import GROUPS, TARGETS, candidates, check_place
 from edgefuse.config.spec import Place, SignalSpec
 from edgefuse.errors import EdgefuseError
@@ -113,6 +113,16 @@ def usual_places(use: str) -> list[Place]:
     """Return the ways to use a provider: as `gpu` and `npu` do, and for OpenVINO on the CPU."""
     usual = [place for group in GROUPS.values() for place in group if place.use == use]
     return usual + [Place(use)] * (not usual or use == "openvino")
+
+
+def runs_here(use: str, form: str) -> bool:
+    """Whether a small model of this format works in a place, or in any of a group."""
+    spec = SignalSpec("scores", _MODELS[form], place=(Place(use),))
+    try:
+        open_model("probe", spec, lambda name: ModelSource(EXAMPLE / name)).close()
+    except EdgefuseError:
+        return False
+    return True
 
 
 def _model_of(asked: dict[str, Any]) -> str | None:

@@ -35,6 +35,11 @@ def clock_s() -> float:
     return time.monotonic()
 
 
+def count_cores() -> int:
+    """Return how many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Scheduler:
     """Gets each node's result. Threads start only when a node needs one.
 
@@ -46,8 +51,7 @@ class Scheduler:
     is_guarding = False
 
     def __init__(self, parallel: bool | None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._parallel = False if parallel is None and (cores or 1) < 2 else parallel
+        self._parallel = False if parallel is None and count_cores() < 2 else parallel
         self._workers: dict[Node, _Worker] = {}
         self._starting = threading.Lock()
         self._trials: dict[tuple[Node, ...], _Trial] = {}

@@ -1,0 +1,1 @@
+"""Choosing signals, places, threads and early exit for a budget of time and energy."""

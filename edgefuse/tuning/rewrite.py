@@ -1,0 +1,103 @@
+"""The user's own config, changed only where the best choice differs from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from edgefuse.config.schema import to_plain
+from edgefuse.config.spec import CROP_SUFFIX, Config, Place
+from edgefuse.tuning.result import Choice
+
+_FILE_KEYS = ("model", "gallery", "labels", "classes")
+_USERS_NAMES = ("map", "reads", "inputs", "constants", "state", "decision", "prior")
+
+
+def tuned_config(
+    given: Mapping[str, Any] | Config,
+    folder: Path,
+    best: Choice,
+    files: Mapping[str, Path],
+) -> dict[str, Any]:
+    """Return `given` with the choice made and its paths absolute. `files` has each build's."""
+    config = _with_paths(
+        to_plain(given), lambda path: str(folder / path) if (folder / path).exists() else path
+    )
+    signals = config["signals"] = {
+        name: _block(config["signals"][name], "kind") for name in best.signals
+    }
+    for name, setting in best.settings.items():
+        if name in signals:
+            block = signals[name]
+        else:
+            owner = signals[name.removesuffix(CROP_SUFFIX)]
+            block = owner["crop"] = _block(owner["crop"], "model")
+        places = [_plain_place(place, files) for place in setting.place]
+        _set(block, "place", None if places == ["cpu"] else places)
+        _set(block, "threads", setting.threads if setting.threads > 1 else None)
+        if best.early_exit:  # so that a fit elsewhere plans with this board's times
+            block["cost"] = {"ms": float(f"{setting.p50_ms:.3g}"), **(block.get("cost") or {})}
+    fusion = config.get("fusion") or {}
+    _set(fusion, "early_exit", best.early_exit)
+    _set(config, "fusion", fusion or None)
+    return config
+
+
+def as_yaml(config: Mapping[str, Any], folder: Path) -> str:
+    """Write it for a file in `folder`, with paths relative to that."""
+    near = _with_paths(
+        config, lambda path: os.path.relpath(path, folder) if os.path.isabs(path) else path
+    )
+    return yaml.dump(
+        near, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    """Configs are read with every scalar as text, so `0.9` and `no` need no quotes."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        is_text = kind is yaml.ScalarNode and value not in ("", "~", "null")
+        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
+
+    def represent_data(self, data: Any) -> Any:
+        return super().represent_data(str(data) if isinstance(data, int | float) else data)
+
+
+def _with_paths(data: Any, change: Callable[[str], str]) -> Any:
+    """Copy a config, or any part of one, with each file's path changed."""
+    if isinstance(data, list):
+        return [_with_paths(item, change) for item in data]
+    if not isinstance(data, Mapping):
+        return data
+    copy = dict(data)
+    for key, value in data.items():
+        if key in (*_FILE_KEYS, "crop") and isinstance(value, str | os.PathLike):
+            copy[key] = change(os.fspath(value))
+        elif key == "signals":
+            copy[key] = {name: _with_paths(spec, change) for name, spec in value.items()}
+        elif key not in (*_USERS_NAMES, "trained_prior"):
+            copy[key] = _with_paths(value, change)
+    return copy
+
+
+def _block(given: Any, required: str) -> dict[str, Any]:
+    """Spell out a block that was given by its one required key."""
+    return given if isinstance(given, dict) else {required: given}
+
+
+def _plain_place(place: Place, files: Mapping[str, Path]) -> Any:
+    block = {"use": place.use, "options": dict(place.options)}
+    block["model"] = str(files[place.model]) if place.model else ""
+    return {k: v for k, v in block.items() if v} if place.options or place.model else place.use
+
+
+def _set(block: dict[str, Any], key: str, value: Any) -> None:
+    if value is None:
+        block.pop(key, None)
+    else:
+        block[key] = value
