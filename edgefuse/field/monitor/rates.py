@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,13 +118,15 @@ def promised_rates(rows: Labelled) -> Iterator[Rate]:
         errors = rule.max_error
     elif rule.max_error is not None:
         errors = dict.fromkeys(config.classes if config.multi_label else [None], rule.max_error)
-    stake = _PROMISE_STAKE / max(len(errors) + len(rule.max_miss), 1)
-    # With several labels, a row that asks about one class still acts on the others.
-    actions, weights = rows.entries.acted & rows.judged, rows.weights if config.multi_label else 1
-    for name, limit in errors.items():
+    actions, weights = {"": rows.entries.acted & rows.judged}, np.ones(1)
+    if config.multi_label:  # a row that asks about one class still acts on the others
+        said, weights = rows.entries.said, rows.weights
+        actions = {"yes": actions[""] & said, "no": actions[""] & ~said}
+    stake = _PROMISE_STAKE / max(len(errors) * len(actions) + len(rule.max_miss), 1)
+    for (name, limit), (answer, acted) in product(errors.items(), actions.items()):
         columns = slice(None) if name is None else [index[name]]
-        own, failed = (any_in_row(x[:, columns]) for x in (actions, rows.wrong))
-        yield Rate(own, failed, limit, "max_error", name, stake, weights)
+        own, failed = (any_in_row(x[:, columns]) for x in (acted, rows.wrong))
+        yield Rate(own, failed, limit, "max_error", name, stake, weights, variant=answer)
     for name, limit in rule.max_miss.items():
         own, failed = rows.cases[:, index[name]], rows.missed[:, index[name]]
         yield Rate(own, failed, limit, "max_miss", name, stake, rows.weights)
