@@ -1,22 +1,28 @@
 """Record an artifact of each form and a reviewed log, as the installed edgefuse writes them.
 
 Run `python -m tests.formats.record` once for each release that has a new format version. The
-rows are made up. Each artifact is checked to have the form that it is named after.
+rows are made up. Each artifact is checked to have the form that it is named after, and each field
+that the version adds to be used by one of them. Nothing is written unless all is well.
 """
 
+import base64
+import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import edgefuse
-from edgefuse.artifact import FORMAT_VERSION
+from edgefuse.artifact import FORMAT_VERSION, fields
+from edgefuse.field.log.description import Description
+from tests.formats import media_forms
 from tests.helpers import cli, problem, softmax
 from tests.model_makers import onnx_dense, tflite_dense
 
-FOLDER = Path(__file__).resolve().parent / f"v{FORMAT_VERSION}"
+FOLDER = Path(f"v{FORMAT_VERSION}")  # in a scratch folder, until it is whole
 N_CASES, N_LOGGED = 20, 160
 CENTRES = np.random.default_rng(0).normal(size=(60, 8))
 
@@ -129,6 +135,50 @@ def early_exit():
     return config | {"fusion": {"early_exit": 0.02}}, rows
 
 
+def values():
+    config, rows = plain()
+    config["signals"]["weight"] = {"kind": "value"}
+    weight = np.random.default_rng(0).normal(20 + 3 * rows["label"])
+    return config, rows | {"weight": weight}
+
+
+def several_labels(**keys):
+    rng = np.random.default_rng(0)
+    label = (rng.random((1500, 3)) < [0.4, 0.3, 0.1]).astype(np.float32)
+    noisy = 10 * label - 5 + 2.5 * rng.normal(size=(2, 1500, 3))
+    signals = {
+        "scene": {"kind": "probabilities", "classes": ["c0", "c1"], "cost": {"ms": 1}},
+        "sound": {"kind": "logits", "cost": {"ms": 9}},
+    }
+    rows = {"scene": 1 / (1 + np.exp(-noisy[0, :, :2])), "sound": noisy[1], "label": label}
+    if "fusion" in keys:  # the cheap signal must see every class
+        signals["scene"]["classes"], rows["scene"] = None, 1 / (1 + np.exp(-noisy[0]))
+    return {"classes": ["c0", "c1", "c2"], "multi_label": True, "signals": signals, **keys}, rows
+
+
+def sites():
+    """The signals are weaker at one site, which so needs a stricter rule."""
+    config, rows = problem(3000, 2, 3, strength=2.5)
+    for name, weak in plain(3000)[1].items():
+        rows[name][:700] = weak[:700]
+    site = np.repeat(["barn", "porch"], [700, 2300])
+    return config | {"decision": {"max_error": 0.05}}, rows | {"site": site}
+
+
+def visits():
+    rng = np.random.default_rng(0)
+    config, _ = plain(decision={"max_error": 0.1})
+    label = rng.integers(3, size=400).repeat(5)
+    rows = {f"s{s}": 2 * np.eye(3)[label] + rng.normal(size=(2000, 3)) for s in range(2)}
+    return config, rows | {"label": label, "group": np.arange(2000) // 5}
+
+
+def identities():
+    config, rows = galleries()
+    config["signals"]["room"] = {"kind": "category"}
+    return config, rows | {"room": rows["label"]}
+
+
 def drifted(rows):
     """Return rows in which the first class is often mistaken for the second."""
     label = rows["label"]
@@ -152,6 +202,7 @@ TASKS = {
     "tasks": {"unlock": {"max_error": 0.1, "checks": ["closed"]}},
 }
 COSTS = {"costs": {"ask": 0.2, "mistakes": {"c0": {"c1": 8, "c2": 3}}}}
+PROMISES = {"max_error": 0.05, "max_miss": {"c2": 0.1}}
 STRICT = {"min_signals": 2, "min_quality": 1.5, "cap": 0.99, "final": "platt"}
 # By name: what makes its config and rows, what shows its form, and any step after fitting.
 FORMS = {
@@ -183,6 +234,20 @@ FORMS = {
     ),
     "early_exit": (early_exit, lambda a: (a.early_exit.doubt_limits > 0).any()),
     "corrections": (lambda: plain(decision=TASKS), lambda a: len(a.corrections) == 2, corrected),
+    "values": (values, lambda a: a.fuser.maps[2].knots is not None),
+    "several_labels": (several_labels, lambda a: a.fuser.maps[0].odds and a.fuser.subsets),
+    "several_promises": (
+        lambda: several_labels(decision=PROMISES, fusion={"early_exit": 0.02}),
+        lambda a: a.early_exit.multi_label and a.rules[""].sets is not None,
+    ),
+    "sites": (sites, lambda a: a.rules[""].sites),
+    "visits": (visits, lambda a: a.rules[""].visit_looks > 1),
+    "identities": (identities, lambda a: len(a.rules[""].identifiers)),
+    "health": (lambda: problem(600), lambda a: a.health),
+    "detections": (media_forms.detections, lambda a: a.config.signals["scene"].input.fill),
+    "crop": (media_forms.crop, lambda a: a.config.signals["colour"].crop.format),
+    "sound": (media_forms.sound, lambda a: a.config.signals["sound"].window),
+    "gaps": (media_forms.gaps, lambda a: a.config.signals["x"].input.takes_nan),
     "unfitted": (plain, lambda a: not a.calibrated),
 }
 
@@ -192,7 +257,9 @@ def readings_of(artifact, rows, i, rng):
     readings = {}
     for name in artifact.config.readings:
         value, draw = rows[name][i], rng.random()
-        if draw > 0.2:
+        if draw > 0.2 and isinstance(value, bytes):
+            readings[name] = {"base64": base64.b64encode(value).decode()}
+        elif draw > 0.2:
             is_float = value.dtype.kind == "f"
             readings[name] = (value.astype(float).round(4) if is_float else value).tolist()
         if draw > 0.9:
@@ -202,7 +269,44 @@ def readings_of(artifact, rows, i, rng):
     if artifact.config.decision.tasks:
         readings |= {"site": ["", "barn", "porch"][i % 3], "task": ["", "unlock"][i % 2]}
         readings["closed"] = i % 5 > 0
+    if artifact.rules[""].sites:
+        readings["site"] = ["", "barn", "porch"][i % 3]
     return readings
+
+
+def as_given(readings):
+    """Return recorded readings as `decide` takes them."""
+    return {
+        name: base64.b64decode(x["base64"]) if isinstance(x, dict) else x
+        for name, x in readings.items()
+    }
+
+
+def with_frozen_sensor(rows):
+    return rows | {"s1": np.broadcast_to(rows["s1"][0], rows["s1"].shape)}
+
+
+def fields_in_use(value):
+    """Yield "Record.field" for each stored field that version 1 could not have held."""
+    if dataclasses.is_dataclass(value):
+        record = type(value).__name__
+        for name in fields.stored_fields(record):
+            key, item = f"{record}.{name}", getattr(value, name)
+            if item is not None and repr(item) not in (
+                "()",
+                "[]",
+                repr(fields.ADDED_IN_2.get(key)),
+            ):
+                yield from (record, key, *fields_in_use(item))
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from fields_in_use(item)
+
+
+def flat(contributions):
+    """With several labels, each signal has a contribution to every class."""
+    pairs = ((s, x if isinstance(x, dict) else {"": x}) for s, x in contributions.items())
+    return {f"{s} {k}".strip(): x for s, by_class in pairs for k, x in by_class.items()}
 
 
 def record_artifact(name, make, has_form, then=lambda artifact, rows: artifact):
@@ -212,14 +316,17 @@ def record_artifact(name, make, has_form, then=lambda artifact, rows: artifact):
     path, rng = artifact.save(FOLDER / f"{name}.efz", embed_models=True), np.random.default_rng(0)
     lines = [{"id": edgefuse.Artifact.read(path).id}]
     with edgefuse.load(path) as runtime:
-        for i in range(4 if name == "wide" else N_CASES):
-            d = runtime.decide(readings := readings_of(artifact, rows, i, rng))
+        rows = with_frozen_sensor(rows) if name == "health" else rows
+        for i in range({"wide": 4, "sound": 6, "health": 120}.get(name, N_CASES)):
+            d = runtime.decide(as_given(readings := readings_of(artifact, rows, i, rng)))
             probabilities = [float(f"{p:.6g}") for p in d.probabilities]
-            contributions = {signal: round(x, 4) for signal, x in d.contributions.items()}
+            contributions = {signal: round(x, 4) for signal, x in flat(d.contributions).items()}
             lines.append([readings, d.to_dict(), probabilities, contributions])
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
     assert name != "early_exit" or "skipped" in text
+    assert name != "health" or "is frozen" in text
     path.with_suffix(".jsonl").write_text(text)
+    return {*fields_in_use(artifact), *fields_in_use(Description.of(artifact))}
 
 
 def record_log():
@@ -232,11 +339,14 @@ def record_log():
         ("yard", "wide", wide()[1], 4),
         ("line", "early_exit", plain(n_signals=3)[1], 10),
         ("hall", "history", history()[1], 10),
+        ("dock", "health", with_frozen_sensor(problem(600)[1]), 120),
+        ("shed", "corrections", plain()[1], 6),
     ]
     for site, name, rows, n_rows in runs:
         with edgefuse.load(FOLDER / f"{name}.efz", site=site, log=log) as runtime:
             for i in range(n_rows):
-                d = runtime.decide(readings_of(runtime.artifact, rows, i, rng))
+                readings = readings_of(runtime.artifact, rows, i, rng)
+                d = runtime.decide(readings | {"site": site})
                 truth = f"c{rows['label'][i]}"
                 if truth == d.label:
                     edgefuse.feedback(log, d.id, "confirmed")
@@ -244,6 +354,11 @@ def record_log():
                     edgefuse.feedback(log, d.id, "corrected", truth)
                 else:
                     edgefuse.feedback(log, d.id, "stopped")
+    with edgefuse.load(FOLDER / "several_labels.efz", site="garden", log=log) as runtime:
+        rows = several_labels()[1]
+        for i in range(10):
+            d = runtime.decide(readings_of(runtime.artifact, rows, i, rng))
+            edgefuse.feedback(log, d.id, "corrected", rows["label"][i] if i % 2 else {"c1": 0})
     (outcome,) = (
         o for o in edgefuse.recalibrate(FOLDER / "categories.efz", log).outcomes if o.site == "barn"
     )
@@ -254,9 +369,13 @@ def record_log():
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir()  # what a release recorded is never written again
+    target = Path(__file__).resolve().parent / FOLDER
+    assert not target.exists(), "what a release recorded is never written again"
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for name, form in FORMS.items():
-            record_artifact(name, *form)
+        FOLDER.mkdir()
+        used = set().union(*(record_artifact(name, *form) for name, form in FORMS.items()))
+        unused = {*fields.ADDED_IN_2, *fields.NEW_IN_2} - used
+        assert not unused, f"add a form that uses {sorted(unused)}"
         record_log()
+        shutil.copytree(FOLDER, target)

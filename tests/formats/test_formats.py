@@ -10,6 +10,7 @@ import pytest
 
 import edgefuse
 from edgefuse.field.log.export import export_csv
+from tests.formats.record import as_given, flat
 
 HERE = Path(__file__).parent
 
@@ -36,11 +37,11 @@ def test_an_artifact_keeps_its_id_when_read_and_when_saved_again(path, tmp_path)
 def test_an_artifact_decides_as_it_did(path):
     with edgefuse.load(path) as runtime:
         for readings, expected, probabilities, contributions in recorded(path)[1]:
-            decision = runtime.decide(readings)
+            decision = runtime.decide(as_given(readings))
             expected["confidence"] = pytest.approx(expected["confidence"], abs=1e-4)
             assert {key: decision.to_dict()[key] for key in expected} == expected
             assert decision.probabilities == pytest.approx(probabilities, rel=2e-3, abs=1e-6)
-            assert decision.contributions == pytest.approx(contributions, abs=2e-3)
+            assert flat(decision.contributions) == pytest.approx(contributions, abs=2e-3)
 
 
 @each("*.db")

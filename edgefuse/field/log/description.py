@@ -7,7 +7,7 @@ import json
 import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +77,7 @@ class Description:
         )
 
     @classmethod
+    @lru_cache(16)  # each piece of live feedback opens the log afresh
     def from_json(cls, text: str) -> Description:
         stored = json.loads(text)
         if "arrays" in stored:
