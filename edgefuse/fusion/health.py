@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from edgefuse.config.spec import Config
+from edgefuse.config.spec import CROP_SUFFIX, Config
 from edgefuse.fusion import reasons
 from edgefuse.fusion.doubt import DROPPED
 from edgefuse.fusion.fuser import Fuser
@@ -67,6 +67,9 @@ class Health:
             if norms.outputs is not None:
                 norms.outputs.check(maps[name].width)
         for reading, limits in self.inputs.items():
-            is_taken = limits.signal in maps and reading in config.readings_of(limits.signal)
+            name = (
+                limits.signal if limits.signal in maps else limits.signal.removesuffix(CROP_SUFFIX)
+            )
+            is_taken = name in maps and reading in config.readings_of(name)
             need(is_taken, "an input's range")
             limits.check()
