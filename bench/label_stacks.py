@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, logit
 
-_PENALTIES = (100, 10, 1, 0.1, 0.01)
+_PENALTIES = (100, 30, 10, 3, 1, 0.3, 0.1)
 _FOLDS = 5
 
 
@@ -15,9 +15,7 @@ def log_loss(probabilities, labels):
 
 def _features(x):
     """Return (classes, rows, 2): a probability's logit, and a flag for an exact zero."""
-    return np.stack((logit(x.astype(float).clip(1e-6, 1 - 1e-6)) * (x != 0), x == 0), -1).swapaxes(
-        0, 1
-    )
+    return np.dstack((logit(x.T.astype(float).clip(1e-7, 1 - 1e-7)), x.T == 0))
 
 
 def _per_class(x, y, penalty):

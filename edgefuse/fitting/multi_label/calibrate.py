@@ -92,7 +92,7 @@ class _Spline:
     @classmethod
     def of(cls, signal: UnfittedSignal, x: np.ndarray, cells: Cells) -> _Spline:
         given, zero = cells.weights > 0, signal.map.zero
-        values, labels = x[given].astype(float), cells.labels[given].astype(int)
+        values, labels = x[given].astype(float), (cells.labels[given] > 0.5).astype(int)
         weights = cells.weights[given] / np.bincount(labels, cells.weights[given])[labels]
         centre = float(np.average(values, weights=weights))
         spread = float(np.average((values - centre) ** 2, weights=weights) ** 0.5)

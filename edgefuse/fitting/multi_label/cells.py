@@ -15,6 +15,7 @@ from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.softmax import sigmoid
 
 _LEAST_PER_CLASS = 16
+_DOUBTED, _MOST_DOUBT = 2.0, 0.05  # in cells, over all classes; and as a share
 MOST_CELLS = 300_000
 _LINE_LEEWAY = np.array([1, 0.3])  # prior standard deviations of the shared offset and scale
 
@@ -49,6 +50,18 @@ class Cells(NamedTuple):
         worth = (stands_for * importance**2).sum(dtype=float)
         worth /= ((stands_for * importance) ** 2).sum(dtype=float)
         return cls(kept, labels, weights * stands_for * np.float32(worth))
+
+    def smoothed(self) -> Cells:
+        """Doubt the rarer answer a little, so that rows which separate cleanly leave a fit modest.
+
+        This is label smoothing (Platt 1999), but not of the commoner answer: a rare class's noes
+        lie so far out that any doubt there would flatten the whole curve.
+        """
+        n_true = float(np.vdot(self.weights, self.labels))
+        n_rarer = min(n_true, float(self.weights.sum()) - n_true)
+        rarer, doubt = float(n_rarer == n_true), _DOUBTED / max(n_rarer, _DOUBTED / _MOST_DOUBT)
+        labels = np.where(self.labels == rarer, abs(rarer - doubt), self.labels)
+        return self._replace(labels=labels.astype(np.float32))
 
     def pick(self, x: np.ndarray) -> np.ndarray:
         """Return the cells' values from (rows, classes), or from (rows,) for all classes alike."""

@@ -84,7 +84,7 @@ class _Problem:
             self._fold[own] = i
         self.forms, features = zip(*map(self._form_and_features, self._signals), strict=True)
         given = [x for x in features if not np.isnan(x).all()]
-        self._cells = cells = Cells.of(rows, given, _MOST_VALUES // len(signals))
+        self._cells = cells = Cells.of(rows, given, _MOST_VALUES // len(signals)).smoothed()
         picked = np.array([cells.pick(x) for x in features])  # (signals, classes, cells)
         self._is_given = np.isfinite(picked)
         self._x = np.where(self._is_given, picked, np.float32(0))
