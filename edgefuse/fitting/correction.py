@@ -15,6 +15,7 @@ from edgefuse.errors import ArtifactError
 from edgefuse.fitting.face_value import declared_log_prior
 from edgefuse.fitting.identities import with_strangers
 from edgefuse.fitting.loss import LogLoss, by_class, clearly_better
+from edgefuse.fitting.multi_label.correction import LabelCorrection, losses_and_ece
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import HeldOut, Rows, random_sample
 from edgefuse.fitting.rules import fit_rules, has_one_class
@@ -137,17 +138,24 @@ def _correct(
         share = float(general.prior[config.classes.index(config.unknown)])
         rows = with_strangers(config, artifact.galleries, rows, share)
     scores, shift = HeldOut(rows, held.fusers).scores(rows.outputs)[0], _enrichment(config, rows)
-    log_loss = LogLoss.of(rows.labels, rows.weights, general.log_prior)
-    problems = [_Problem(scores, shift, log_loss, rest) for _, rest in rows.splits]
+
+    def problem_on(some: np.ndarray) -> _Problem | LabelCorrection:
+        if config.multi_label:
+            return LabelCorrection(rows, scores, shift, some)
+        log_loss = LogLoss.of(rows.labels, rows.weights, general.log_prior)
+        return _Problem(scores, shift, log_loss, some)
 
     def assess(found: np.ndarray) -> tuple[np.ndarray, float, float]:
         probabilities = general.probabilities(found + shift)
-        losses = metrics.row_log_loss(probabilities, rows.labels)
-        ece = metrics.ece(probabilities, rows.labels, rows.weights)
+        if config.multi_label:
+            losses, ece = losses_and_ece(probabilities, rows)
+        else:
+            losses = metrics.row_log_loss(probabilities, rows.labels)
+            ece = metrics.ece(probabilities, rows.labels, rows.weights)
         return losses, float(np.average(losses, weights=rows.weights)), ece
 
-    tried = []
-    for penalty in _PENALTIES:
+    problems, tried = [problem_on(rest) for _, rest in rows.splits], []
+    for penalty in _PENALTIES[:1] if config.multi_label else _PENALTIES:
         solved, found = [problem.solve(penalty) for problem in problems], np.empty_like(scores)
         for (own, _), (weights, offset) in zip(rows.splits, solved, strict=True):
             found[own] = _corrected(scores[own], weights, offset)
@@ -163,14 +171,17 @@ def _correct(
     outcome = CorrectionTrial(site, task, n_rows, kept, old_loss, loss, old_ece, ece)
     if not kept:
         return outcome, None
-    weights, offset = _Problem(scores, shift, log_loss, np.arange(len(rows))).solve(penalty)
+    weights, offset = problem_on(np.arange(len(rows))).solve(penalty)
+    if not config.multi_label:  # there each class has weights of its own, which its rule works out
+        shares = np.exp(-shift[np.arange(len(rows)), rows.labels])
+        config, rows = replace(config, prior=None), replace(rows, weights=rows.weights * shares)
     assert rows.fold is not None
     checked = HeldOut.of(
-        replace(rows, weights=rows.weights * np.exp(-shift[np.arange(len(rows)), rows.labels])),
+        rows,
         [own[rows.fold[own] == i] for own, _ in rows.splits for i in range(len(held.fusers))],
         [fuser.compose(*one) for one in solved for fuser in held.fusers],
     )
-    corrected, config = general.compose(weights, offset), replace(config, prior=None)
+    corrected = general.compose(weights, offset)
     rules, warnings = fit_rules(config, corrected, checked, artifact.early_exit)
     correction = Correction(site, task, weights, offset, rules, n_rows)
     return replace(outcome, warnings=tuple(warnings)), correction
@@ -188,8 +199,13 @@ def _enrichment(config: Config, rows: Rows) -> np.ndarray:
     is_picked = np.ones(len(rows), bool) if rows.as_it_comes is None else ~rows.as_it_comes
     if config.prior is None:
         return np.zeros((len(rows), len(config.classes)), np.float32)
-    counts = np.bincount(rows.labels, rows.weights * is_picked, len(config.classes)) + 0.5
-    shift = np.log(counts / counts.sum()) - declared_log_prior(config.prior, config.classes)
+    weights = rows.weights * is_picked
+    if config.multi_label:
+        found = (weights @ (rows.labels == 1) + 0.5) / (weights @ (rows.labels == 0) + 0.5)
+    else:
+        found = np.bincount(rows.labels, weights, len(config.classes)) + 0.5
+        found /= found.sum()
+    shift = np.log(found) - declared_log_prior(config.prior, config.classes, config.multi_label)
     return (is_picked[:, None] * shift).astype(np.float32)
 
 

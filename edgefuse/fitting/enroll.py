@@ -79,7 +79,7 @@ def with_classes(old: Config, classes: tuple[str, ...], peers: set[str]) -> Conf
     if prior is not None and prior != "flat":
         shares = prior if isinstance(prior, dict) else dict(zip(old.classes, prior, strict=True))
         even = sum(shares.values()) / len(shares)
-        total = sum(shares.get(name, even) for name in classes)
+        total = 1 if old.multi_label else sum(shares.get(name, even) for name in classes)
         prior = {name: shares.get(name, even) / total for name in classes}
     signals = {
         name: replace(spec, classes=old.classes_of(name)) if spec.traits.per_class else spec
@@ -98,7 +98,9 @@ def with_classes(old: Config, classes: tuple[str, ...], peers: set[str]) -> Conf
 def _settings(
     spec: DecisionSpec, old: tuple[str, ...], classes: tuple[str, ...], peers: set[str]
 ) -> DecisionSpec:
-    return _within(spec, classes) if classes[-1] in old else _inherited(spec, classes[-1], peers)
+    if classes[-1] in old:
+        return _without(spec, set(old).difference(classes))
+    return _inherited(spec, classes[-1], peers)
 
 
 def _by_index(artifact: Artifact) -> dict[int, Gallery]:
@@ -203,11 +205,16 @@ def _carried(rule: Rule, index: np.ndarray, new_place: np.ndarray, enrolled: set
     if thresholds.shape[1] > 1:
         strictest = thresholds[:, list(enrolled) or slice(None)].max(axis=1, keepdims=True)
         thresholds = np.where(index < 0, strictest, thresholds[:, index])
+    if (bands := rule.bands) is not None:  # a new class asks wherever one of the enrolled would
+        peers = bands[..., list(enrolled) or slice(None)]
+        widest = np.stack((peers[:, 0].min(axis=1), *peers[:, 1:].max(axis=2).T), axis=1)
+        bands = np.where(index < 0, widest[..., None], bands[..., index])
     guarded = new_place[rule.guard_classes]
     is_stale = rule.spec.has_promise and REFIT_NOTE not in rule.summary
     return replace(
         rule,
         thresholds=thresholds,
+        bands=bands,
         guard_classes=guarded[guarded >= 0],
         guards=rule.guards[:, guarded >= 0],
         summary=f"{REFIT_NOTE} As fitted: {rule.summary}" if is_stale else rule.summary,
@@ -241,13 +248,13 @@ def _inherited(spec: DecisionSpec, name: str, peers: set[str]) -> DecisionSpec:
     )
 
 
-def _within(spec: DecisionSpec, classes: tuple[str, ...]) -> DecisionSpec:
+def _without(spec: DecisionSpec, gone: set[str]) -> DecisionSpec:
     """Drop the settings for classes that are gone."""
 
     def kept(setting: Any) -> Any:
         if not isinstance(setting, dict):
             return setting
-        return {name: kept(value) for name, value in setting.items() if name in classes}
+        return {name: kept(value) for name, value in setting.items() if name not in gone}
 
     return replace(
         spec,
@@ -255,5 +262,5 @@ def _within(spec: DecisionSpec, classes: tuple[str, ...]) -> DecisionSpec:
         costs=spec.costs and replace(spec.costs, mistakes=kept(spec.costs.mistakes)),
         max_error=kept(spec.max_error),
         max_miss=kept(spec.max_miss),
-        tasks={task: _within(own, classes) for task, own in spec.tasks.items()},
+        tasks={task: _without(own, gone) for task, own in spec.tasks.items()},
     )

@@ -76,8 +76,9 @@ def as_in_the_field(config: Config, rows: Rows) -> tuple[Config, Rows]:
 def _left_out(rows: Rows) -> list[str]:
     if not rows.has_label.any():
         return [f"{rows.source} has no labelled rows that can be used."]
+    unknown = " (empty means unknown; write [] where no class is true)" * (rows.labels.ndim > 1)
     counts = {
-        "have no label": 0 if rows.as_it_comes is not None else np.sum(~rows.has_label),
+        f"have no label{unknown}": 0 if rows.as_it_comes is not None else np.sum(~rows.has_label),
         "have no usable signal": np.sum(rows.has_label & ~any_in_row(rows.outputs.present)),
     }
     return [

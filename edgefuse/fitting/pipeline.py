@@ -13,7 +13,6 @@ import numpy as np
 from edgefuse.artifact import Artifact, FitReport
 from edgefuse.backends.places import check_places
 from edgefuse.config.loading import ConfigSource, load_config
-from edgefuse.data import read_data
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings, refit
 from edgefuse.fitting.baseline import output_spreads, overlooked_shares
@@ -47,7 +46,7 @@ def fit(
     """Fit on files and logs, or on nothing, keeping what still applies from an `old` artifact."""
     loaded, folder = load_config(config, check_places)
     read_as = refit.with_guests(loaded, old) if old else loaded
-    datasets = [read_data(one, read_as, labelled=True) for one in data]
+    datasets = [refit.read_file(one, loaded, read_as) for one in data]
     columns = {name: x for dataset in reversed(datasets) for name, x in dataset.columns.items()}
     with open_setup(loaded, folder, columns, old) as setup:
         notes: list[str] = []

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.artifact.signature import example_hashes, signature
 from edgefuse.config.spec import Config
+from edgefuse.data import Dataset, read_data
 from edgefuse.data.dataset import listed
-from edgefuse.errors import ConfigError
+from edgefuse.errors import ConfigError, DataError
 from edgefuse.fitting.enroll import with_classes
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.gallery import Gallery
@@ -22,6 +25,17 @@ def with_guests(config: Config, old: Artifact) -> Config:
         if name not in config.classes:
             config = with_classes(config, (*config.classes, name), _people(old))
     return config
+
+
+def read_file(source: Any, config: Config, with_guests: Config) -> Dataset:
+    """Read labelled rows. With several labels, a file that names no guest says nothing of them."""
+    if config.multi_label and (n_guests := len(with_guests.classes) - len(config.classes)):
+        with suppress(DataError):
+            data = read_data(source, config, labelled=True)
+            assert data.labels is not None
+            labels = np.pad(data.labels, ((0, 0), (0, n_guests)), constant_values=np.nan)
+            return replace(data, labels=labels)
+    return read_data(source, with_guests, labelled=True)
 
 
 def carried_people(new: Artifact, old: Artifact) -> tuple[Config, dict[str, Gallery], list[str]]:
@@ -71,6 +85,14 @@ def relabelled(rows: Rows, read_as: Config, config: Config) -> Rows:
     """Move labels that were read by other classes, and drop the rows of a class that is gone."""
     if read_as.classes == config.classes:
         return rows
+    if config.multi_label:
+        columns, unknown = (
+            dict(zip(read_as.classes, rows.labels.T, strict=True)),
+            rows.weights * np.nan,
+        )
+        return replace(
+            rows, labels=np.array([columns.get(c, unknown) for c in config.classes], np.float32).T
+        )
     index = {name: k for k, name in enumerate(config.classes)}
     place = np.array([*(index.get(name, -1) for name in read_as.classes), -1])
     is_gone = (rows.labels >= 0) & (place[rows.labels] < 0)

@@ -77,8 +77,7 @@ class Rows:
     def of(cls, data: Dataset, outputs: Outputs) -> Rows:
         assert data.labels is not None
         known = (data.group, data.site, data.task, data.time)
-        rows = cls(outputs, data.labels, np.ones(data.n_rows), *known, source=data.source)
-        return replace(rows, notes=_unknown_labels(data.labels))
+        return cls(outputs, data.labels, np.ones(data.n_rows), *known, source=data.source)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Rows]) -> Rows:
@@ -277,16 +276,6 @@ class SignalDropout(NamedTuple):
         copies = rows.take(self.rows)
         outputs = copies.outputs.only(self.keep)
         return replace(copies, outputs=outputs, weights=copies.weights * self.weights)
-
-
-def _unknown_labels(labels: np.ndarray) -> tuple[str, ...]:
-    """With several labels an empty cell is easily meant as "none", so say that it was not."""
-    n_empty = int(np.isnan(labels).all(axis=1).sum()) if labels.ndim > 1 else 0
-    note = (
-        f"{n_empty:,} of {len(labels):,} rows have an empty label, which means unknown, and are "
-        "left out. Write [] where no class is true."
-    )
-    return (note,) if n_empty else ()
 
 
 def effective_weights(weights: np.ndarray) -> np.ndarray:

@@ -122,7 +122,7 @@ def fit_rules(
 def has_one_class(config: Config, rows: Rows) -> bool:
     """Whether the rows are all of one class, and so cannot show what any output means."""
     is_fitted = any(spec.calibrator != "none" for spec in config.signals.values())
-    return is_fitted and not config.multi_label and rows.labels.min() == rows.labels.max()
+    return is_fitted and np.nanmin(rows.labels) == np.nanmax(rows.labels)
 
 
 def never_acting(rule: Rule, summary: str) -> Rule:

@@ -106,6 +106,8 @@ def select_classes(fuser: Fuser, index: np.ndarray) -> Fuser:
         return np.where(index < 0, blank, array[..., index]).astype(array.dtype)
 
     def pick_prior(log_prior: np.ndarray) -> np.ndarray:
+        if fuser.multi_label:
+            return pick(log_prior, float(np.median(log_prior)))
         return log_softmax(pick(log_prior, -np.log(len(log_prior))))
 
     # A matrix goes on reading every column of its signal; a diagonal's features follow the classes.

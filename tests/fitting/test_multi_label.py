@@ -235,3 +235,42 @@ def test_early_exit_skips_signals_and_keeps_the_labels():
 def test_keys_that_mean_one_label_are_refused(keys, message):
     with pytest.raises(edgefuse.ConfigError, match=message):
         edgefuse.fit(config_of(**keys))
+
+
+@pytest.mark.parametrize("classes_of_b", [CLASSES, CLASSES[:3]])
+def test_a_site_is_corrected_class_by_class_and_a_sound_one_left_alone(classes_of_b, tmp_path):
+    def at(site, n_rows, seed):
+        rows, drift = rows_of(n_rows, seed), np.array([6, -6, 0, 0]) * (site == "shed")
+        readings = {"a": rows["a"] + drift, "b": (rows["b"] + drift)[:, : len(classes_of_b)]}
+        return rows | readings | {"site": [site] * n_rows}
+
+    signals = {"a": "logits", "b": {"kind": "logits", "classes": classes_of_b}}
+    old = edgefuse.fit(config_of(signals, decision={"max_miss": {"dog": 0.1}}), at("hall", 800, 0))
+    found = edgefuse.recalibrate(old, at("hall", 400, 1), at("shed", 400, 2))
+    assert [(o.site, o.kept) for o in found.outcomes] == [("hall", False), ("shed", True)]
+    runtime, test = edgefuse.load(found.save(tmp_path / "a.efz"), site="shed"), at("shed", 4000, 3)
+    assert loss_on(runtime, test) < 1.1 * loss_on(edgefuse.load(old), at("hall", 4000, 3))
+    batch = runtime.decide_batch(test)
+    assert 0 < (batch.acted & ~batch.label_matrix)[test["label"][:, 1], 1].mean() < 0.1
+
+
+def test_an_enriched_file_does_not_replace_a_declared_prior():
+    old = edgefuse.fit(config_of(prior=RATES.tolist()), rows_of(800))
+    assert not edgefuse.recalibrate(old, rows_of(800, 1, np.full(4, 0.5))).outcomes[0].kept
+
+
+def test_a_voice_is_enrolled_beside_the_others_and_survives_a_refit(tmp_path):
+    rng, voices = np.random.default_rng(0), np.eye(5, 32)
+    np.savez(tmp_path / "voices.npz", x=voices[:4], label=CLASSES)
+    labels = rng.random((400, 4)) < 0.25
+    rows = {"x": labels @ voices[:4] + rng.normal(0, 0.08, (400, 32)), "label": labels}
+    signals = {"x": {"kind": "embedding", "gallery": str(tmp_path / "voices.npz")}}
+    costs = {"ask": 0.2, "mistakes": {"dog": {"miss": 2}}}
+    config = config_of(signals, decision={"costs": costs})
+    grown = edgefuse.enroll(edgefuse.fit(config, rows), "bat", {"x": voices[4:]})
+    shrunk = edgefuse.enroll(grown, "owl", remove=True)
+    assert shrunk.config.decision.costs.mistakes["dog"] == {"miss": 2}
+    for artifact in (grown, shrunk, edgefuse.fit(config, rows, from_=shrunk)):
+        runtime = edgefuse.load(artifact.save(tmp_path / "a.efz"), watch=False)
+        decision = runtime.decide({"x": voices[0] + voices[4]})
+        assert (decision.labels, decision.action) == (["cat", "bat"], "act")
