@@ -2,13 +2,18 @@
 
 import time
 import tracemalloc
+from subprocess import PIPE, Popen
 
+import numpy as np
 import psutil
+import soundfile
 
 import edgefuse
 from bench.common import duration, logits_problem, table
 from edgefuse.field.log import AuditLog
+from tests.field import sensors
 from tests.field.kills import lost_after_kills
+from tests.helpers import EDGEFUSE
 
 
 def _soak(folder, artifact, data):
@@ -27,6 +32,30 @@ def _soak(folder, artifact, data):
                     f"{process.memory_info().rss / 2**20:.1f} MB",
                     f"{log.path.stat().st_size / 2**20:.0f} MB",
                 )
+
+
+def _recordings(folder):
+    """Watch `run` from outside. One frame in four is new, and small models keep it short."""
+    rng = np.random.default_rng(0)
+    colours = rng.integers(256, size=(25_000, 3)).repeat(4, axis=0)
+    sensors.write_video(folder / "v.mkv", (sensors.picture(c, (48, 64)) for c in colours), 30)
+    with soundfile.SoundFile(folder / "s.wav", "w", 44_100, 1) as file:
+        for _ in range(3600):
+            file.write(rng.integers(-9000, 9000, 44_100, np.int16))
+    heard = sensors.peak_signal(folder) | {"window": {"hop_s": 0.1}}
+    signals = {"seen": sensors.colour_signal(folder), "heard": heard}
+    artifact = sensors.fitted_on_outputs({"classes": ["a", "b"], "signals": signals})
+    command = [*EDGEFUSE, "run", artifact.save(folder / "media.efz"), "--log", folder / "media.db"]
+    for name, source, n_records in (
+        ("100,000 frames", "frame=v.mkv", 100_000),
+        ("An hour of sound", "audio=s.wav", 36_000),
+    ):
+        marks, sizes = (n_records // 10, n_records // 2, n_records * 99 // 100), []
+        with Popen([*command, "--source", source], stdout=PIPE, cwd=folder) as child:
+            for i, _ in enumerate(child.stdout):
+                if i in marks:
+                    sizes.append(f"{psutil.Process(child.pid).memory_info().rss / 2**20:.1f} MB")
+        yield name, *sizes
 
 
 def _growth(config, artifact):
@@ -58,6 +87,11 @@ def run(folder):
         "A soak with the log on, limited to 64 MB",
         ["Decisions", "Process", "Log"],
         _soak(folder, artifact, data),
+    )
+    table(
+        "Memory of `run` on recordings, with the log on",
+        ["", "A tenth of the way", "Half", "The end"],
+        _recordings(folder),
     )
     returned, lost = lost_after_kills(
         artifact.save(folder / "a.efz"), folder / "kills.db", {"s0": [0.0] * 10}, 50
