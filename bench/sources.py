@@ -90,10 +90,14 @@ def _video(data, folder):
         scene = {"model": models / "ssd_mobilenet_v1_coco.tflite", "kind": "detections"}
         config = {"classes": [name], "multi_label": True, "signals": {"frame": scene}}
         artifact, clip = edgefuse.fit(config).save(folder / "a.efz"), data / f"video/{clip}.mp4"
-        ours_s, records = _whole([*RUN, artifact, "--source", f"frame={clip}"])
-        lean_s, seen = _whole([*LEAN, "ssd", models, clip, label])
-        changed = np.mean([bool(r["labels"]) != one for r, one in zip(records, seen, strict=True)])
-        answers = f"{changed:.1%}, {np.mean(np.diff(seen)):.1%}"
+        command = [*RUN, artifact, "--source", f"frame={clip}"]
+        ours_s, records = _whole(command)
+        lean_s, _ = _whole([*LEAN, "ssd", models, clip, label])
+        reusing, always = (
+            np.array([bool(record["labels"]) for record in own])
+            for own in (records, _whole([*command, "--every-frame"])[1])
+        )
+        answers = f"{np.mean(reusing != always):.1%}, {np.mean(np.diff(always)):.1%}"
         yield f"SSD, {name}", *_compared(ours_s, lean_s), _share_run(records), answers
     clip = data / f"video/{CLIPS['person'][0]}.mp4"
     ours_s, records = _whole([*RUN, _door(data, folder), "--source", f"frame={clip}"])

@@ -62,7 +62,8 @@ class Camera:
 
     def pixels(self) -> np.ndarray:
         """Return the frame as upright RGB, uint8 (height, width, 3)."""
-        pixels = self._to_rgb.reformat(self.frame, format="rgb24").to_ndarray()
+        # With threads, FFmpeg takes four times the CPU for this.
+        pixels = self._to_rgb.reformat(self.frame, format="rgb24", threads=1).to_ndarray()
         return np.rot90(pixels, round(self.frame.rotation / 90))
 
     def is_unchanged(self) -> bool:
@@ -112,7 +113,7 @@ class Camera:
                 side *= 2
             rows, columns = max(frame.height // side, 1), max(frame.width // side, 1)
             if frame.format.name not in _PLANAR:
-                frame = self._to_planes.reformat(frame, format=_PLANAR[0])
+                frame = self._to_planes.reformat(frame, format=_PLANAR[0], threads=1)
             self._cells = np.stack([self._shrunk(plane, rows, columns) for plane in frame.planes])
             self._change = max(_LINE_CONTRAST // side, _LEAST_CHANGE)
         return self._cells
