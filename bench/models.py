@@ -14,7 +14,7 @@ from edgefuse.config.schema import to_plain
 from tests.model_makers import onnx_graph
 
 
-def _by_hand(path):
+def by_hand(path, batched=True):
     """Return a lean function from a model's readings to its raw output, on one thread."""
     if path.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
@@ -34,7 +34,7 @@ def _by_hand(path):
             x = (x ^ 128).view(np.int8)
         elif scale:
             x = (np.rint(x / scale) + zero).clip(-128, 127)
-        interpreter.set_tensor(index, x.astype(dtype, copy=False)[None])
+        interpreter.set_tensor(index, x.astype(dtype, copy=False)[None if batched else ...])
         interpreter.invoke()
         return interpreter.get_tensor(wanted)
 
@@ -51,9 +51,7 @@ def _problem(name, folder):
         n: x.astype("f4") if x.dtype == "f2" else x for n, x in np.load(folder / "test.npz").items()
     }
     rows = [{r: data[r][i] for r in config.readings} for i in range(len(data["label"]))]
-    models = [
-        (_by_hand(folder / s.model), config.readings_of(n)) for n, s in config.signals.items()
-    ]
+    models = [(by_hand(folder / s.model), config.readings_of(n)) for n, s in config.signals.items()]
     early, whole = (edgefuse.load(artifact, early_exit=on, parallel=False) for on in (True, False))
     times = np.zeros(3)
     for some in (rows[start : start + 50] for start in range(0, len(rows), 50)):

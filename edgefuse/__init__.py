@@ -32,6 +32,7 @@ from edgefuse.version import __version__
 if TYPE_CHECKING:
     from edgefuse import metrics
     from edgefuse.artifact import Artifact
+    from edgefuse.media import Sound
     from edgefuse.runtime import Batch, Decision, Runtime
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "ModelError",
     "ReadingError",
     "Runtime",
+    "Sound",
     "__version__",
     "compare",
     "enroll",
@@ -61,6 +63,8 @@ __all__ = [
     "recalibrate",
     "tune",
 ]
+_HOMES = {"Artifact": "artifact", "Sound": "media"}
+_HOMES |= dict.fromkeys(("Batch", "Decision", "Runtime"), "runtime")
 
 
 def __getattr__(name: str) -> Any:
@@ -69,8 +73,6 @@ def __getattr__(name: str) -> Any:
 
     if name == "metrics":
         return import_module("edgefuse.metrics")
-    if name in ("Artifact", "Batch", "Decision", "Runtime"):
-        return getattr(
-            import_module("edgefuse.artifact" if name == "Artifact" else "edgefuse.runtime"), name
-        )
+    if name in _HOMES:
+        return getattr(import_module(f"edgefuse.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'edgefuse' has no attribute {name!r}")

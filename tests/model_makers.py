@@ -153,7 +153,9 @@ def _pack(builder, value):
     return builder.EndObject()
 
 
-def tflite_graph(path, tensors, operators, inputs=("x",), outputs=("y",), more_graphs=()):
+def tflite_graph(
+    path, tensors, operators, inputs=("x",), outputs=("y",), more_graphs=(), metadata=b""
+):
     """Tensors are {name: (shape or constant array, dtype[, scale, zero point])}; -1 is open.
 
     Operators are (name, inputs, outputs[, {slot: option}]); an unknown name is a custom op.
@@ -191,7 +193,9 @@ def tflite_graph(path, tensors, operators, inputs=("x",), outputs=("y",), more_g
     graphs = [graph_table(tensors, operators, inputs, outputs)]
     graphs += [graph_table(*graph) for graph in more_graphs]
     builder = flatbuffers.Builder(0)
-    model = _pack(builder, {0: np.uint32(3), 1: codes, 2: graphs, 4: buffers})
+    described = {6: [{0: "TFLITE_METADATA", 1: np.uint32(len(buffers))}]} if metadata else {}
+    buffers += [{0: np.frombuffer(metadata, np.uint8)}] * bool(metadata)
+    model = _pack(builder, {0: np.uint32(3), 1: codes, 2: graphs, 4: buffers} | described)
     builder.Finish(model, file_identifier=b"TFL3")
     Path(path).write_bytes(builder.Output())
     return Path(path)

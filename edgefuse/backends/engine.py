@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,9 +56,16 @@ class Tensor:
         """Turn real values into this tensor's type, saturating rather than wrapping."""
         if not self.scale:
             return values.astype(self.dtype, copy=False)
-        limits = np.iinfo(self.dtype)
-        steps = np.rint(values / np.float32(self.scale)) + np.float32(self.zero_point)
-        return np.minimum(np.maximum(steps, limits.min), limits.max).astype(self.dtype)
+        scale, zero_point, low, high = self._steps
+        steps = np.rint(values / scale) + zero_point
+        return np.minimum(np.maximum(steps, low), high).astype(self.dtype)
+
+    @functools.cached_property
+    def _steps(self) -> tuple[np.ndarray, ...]:
+        """Its scale, zero point and limits as arrays, which numpy takes faster than numbers."""
+        numbers = (self.scale, self.zero_point, *integer_range(self.dtype))
+        wide = np.float32 if np.dtype(self.dtype).itemsize < 4 else np.float64
+        return tuple(np.array(number, wide) for number in numbers)
 
     def dequantise(self, raw: np.ndarray) -> np.ndarray:
         """Turn this tensor's contents into real float32 values."""

@@ -193,7 +193,8 @@ class Preparer:
             return self._cast(self.tensor.quantise(real))
 
         def check_and_quantise(rows: np.ndarray) -> np.ndarray:
-            self._refuse_unclear_units(rows)
+            if len(rows) > 1 or not rows.item(0) % 1:  # one fraction shows that they are real
+                self._refuse_unclear_units(rows)
             return quantise(rows)
 
         if self._units_open and dtype.newbyteorder("=") == target:

@@ -95,6 +95,11 @@ loading = together(
         default=True,
         help="Compare the signals over time, to find a broken sensor.",
     ),
+    click.option(
+        "--models/--no-models",
+        default=True,
+        help="Open the models. Without them, give each one's output as SIGNAL.output.",
+    ),
 )
 logging = together(
     click.option("--log", metavar="FILE", help="Record every decision in this audit log."),

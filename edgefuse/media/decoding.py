@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import numpy as np
+
 from edgefuse.media.files import Encoded, content_of, decode_array, read_file
 from edgefuse.media.needs import Needs
 from edgefuse.media.picture import Picture, is_pil_image
 from edgefuse.media.sound import Sound
 
+_FORMS = Sound | Picture | str | Encoded | os.PathLike
+
 
 def is_media(reading: Any) -> bool:
     """Whether a reading is a file, its bytes, a picture or a sound, rather than plain numbers."""
-    return isinstance(reading, str | os.PathLike | Encoded | Picture | Sound) or is_pil_image(
-        reading
-    )
+    return isinstance(reading, _FORMS) or is_pil_image(reading)
 
 
 def decoded(reading: Any, needs: Needs | None = None) -> Any:
     """Return a `Picture`, a `Sound`, or the array in a .npy file; plain numbers as they are."""
+    if type(reading) is np.ndarray:
+        return reading
     if isinstance(reading, str | os.PathLike):
         reading = read_file(reading)
     if isinstance(reading, Encoded):

@@ -81,10 +81,10 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     if pixels.shape[:2] == (height, width):
         return pixels
     cv2 = _opencv()
-    if pixels.shape[0] > 2 * height or pixels.shape[1] > 2 * width:
-        # Bilinear sampling alone would skip most pixels, and alias. Averaging 2 by 2 samples costs
-        # a twentieth of a full area filter.
-        pixels = cv2.resize(pixels, (2 * width, 2 * height))
+    if pixels.shape[1] > 2 * width:
+        # Bilinear sampling alone would skip most pixels, and keep the sensor's noise. Twice the
+        # samples along each row cost little, since fetching the rows is what takes the time.
+        pixels = cv2.resize(pixels, (2 * width, height))
     return np.atleast_3d(cv2.resize(pixels, (width, height)))
 
 

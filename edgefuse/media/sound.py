@@ -49,6 +49,11 @@ class Sound:
             cause = error.error_string.rstrip(".")
             raise ValueError(f"it is not a whole WAV, FLAC, Ogg or MP3 file ({cause})") from None
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any sample is NaN or infinite."""
+        return 0 in np.isfinite(self.samples).tobytes()  # much faster than `all`
+
     def copy(self) -> Sound:
         return Sound(self.samples.copy(), self.rate_hz)
 
@@ -61,7 +66,8 @@ class Sound:
             if rate_hz and self.rate_hz not in (None, rate_hz):
                 _check_length(samples.size * rate_hz / self.rate_hz)
                 samples = import_extra("soxr", "media").resample(samples, self.rate_hz, rate_hz)
-            samples = np.broadcast_to(samples, (len(samples), channels))
+            if samples.shape[1] != channels:
+                samples = samples.repeat(channels, axis=1)
             self._resampled[rate_hz, channels] = samples
         return samples
 

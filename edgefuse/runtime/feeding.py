@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from itertools import repeat
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from edgefuse.backends.engine import brief, show_shape
 from edgefuse.config.spec import SignalSpec
 from edgefuse.errors import ReadingError, UnusableReading
-from edgefuse.media import Needs, Picture, Sound
+from edgefuse.media import Needs, Picture, Sound, SoundStream
 from edgefuse.media.decoding import decoded, is_media
 from edgefuse.media.needs import Canvas
 from edgefuse.media.resize import WHOLE, Region, fit_as_version_1, fit_to
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _MOST_CHANNELS = 8  # a longer axis is time
 _OPEN_WINDOW_S, _LONGEST_OPEN_WINDOW = 1.0, 1 << 20  # for a model that takes any length
 _MOST_FORMS = 64
+_WINDOWS_AT_ONCE = 16  # bounds the memory
 _PCM_FULL_SCALE = np.float32(32768)
 
 
@@ -35,11 +36,11 @@ class Fed(NamedTuple):
 
     Attributes
     ----------
-    feeds : the inputs of each run: one, or one for each window of a sound
+    feeds : in groups, the inputs of each run: one, or one for each window of a sound
     size, shown : a picture's own height and width, and the region of it that the model sees
     """
 
-    feeds: Iterable[Feed]
+    feeds: Iterable[list[Feed]]
     size: tuple[int, int]
     shown: Region
 
@@ -61,6 +62,10 @@ class Feeder:
     def hears(self, name: str) -> bool:
         """Whether a reading is sound at a known rate, which may so come in chunks."""
         return name in self.needs and self._inputs[name].is_sound
+
+    def stream(self, name: str) -> SoundStream:
+        """Return an empty stream for the chunks of a reading that it `hears`."""
+        return SoundStream(self.needs[name])
 
     def needs_decoding(self, name: str, reading: Any) -> bool:
         """Whether a reading's numbers are known only after `decode`."""
@@ -93,12 +98,14 @@ class Feeder:
         """
         found = {}
         for name, reading in readings.items():
-            with self._blaming(name, reading):
+            try:
                 if (own := shared.get(key := ("decoded", name))) is None:
                     own = shared.setdefault(key, decoded(reading, self.needs.get(name)))
                 found[name] = own = self._inputs[name].recognised(own)
-                if isinstance(own, Picture):
+                if type(own) is Picture:
                     own.load()
+            except ValueError as error:
+                raise self._unreadable(name, error, reading) from error
         return found
 
     def validated(self, name: str, reading: Any) -> Any:
@@ -110,8 +117,7 @@ class Feeder:
             each.preparer.one(found)
             return reading
         if name not in self.needs:  # it may be no picture or sound that the model takes
-            with self._blaming(name, reading):
-                each.preparer.one(each.parts(found, WHOLE)[0][0])
+            each.preparer.one(self._parts(name, found, WHOLE)[0][0])
         return found if is_media(reading) else reading
 
     def sample(self, columns: Mapping[str, np.ndarray], name: str, count: int) -> list[np.ndarray]:
@@ -124,9 +130,12 @@ class Feeder:
         return arrays
 
     def as_sound(self, name: str, reading: Any) -> Sound:
-        """Return a decoded reading, or a chunk of plain samples, as a `Sound`."""
-        with self._blaming(name, reading):
-            return reading if isinstance(reading, Sound) else self._inputs[name].as_sound(reading)
+        """Return a file or a chunk of samples as a `Sound`, or raise `ReadingError`."""
+        try:
+            found = decoded(reading)
+            return found if type(found) is Sound else self._inputs[name].as_sound(found)
+        except ValueError as error:
+            raise self._unreadable(name, error, reading) from error
 
     @staticmethod
     def numbers(found: Any, bounds: tuple[float, ...] | None) -> np.ndarray | None:
@@ -142,29 +151,30 @@ class Feeder:
             return fed
         parts, size, shown = {}, (0, 0), WHOLE
         for name, own in found.items():
-            with self._blaming(name, None):
-                parts[name], seen = self._inputs[name].parts(own, region or WHOLE)
+            parts[name], seen = self._parts(name, own, region or WHOLE)
             if isinstance(own, Picture):
                 size, shown = own.size, seen
             elif not size[0] and (canvas := self._inputs[name].canvas):
                 size = self._inputs[name].sides_of(own, canvas)
         n_runs = max(map(len, parts.values()))
+        if n_runs == 1:
+            feed = self._model.prepare({name: own[0] for name, own in parts.items()})
+            return shared.setdefault(key, Fed([[feed]], size, shown))
         columns = [repeat(x[0], n_runs) if len(x) == 1 else x for x in parts.values()]
         rows = (dict(zip(parts, row, strict=True)) for row in zip(*columns, strict=False))
-        feeds = map(self._model.prepare, rows)  # a window at a time, to bound the memory
-        if n_runs > 1:
-            return Fed(feeds, size, shown)
-        return shared.setdefault(key, Fed(list(feeds), size, shown))
+        feeds = map(self._model.prepare, rows)
+        return Fed(iter(lambda: list(islice(feeds, _WINDOWS_AT_ONCE)), []), size, shown)
 
-    @contextmanager
-    def _blaming(self, name: str, reading: Any) -> Iterator[None]:
+    def _parts(self, name: str, found: Any, region: Region) -> tuple[list[Any], Region]:
         try:
-            yield
+            return self._inputs[name].parts(found, region)
         except ValueError as error:
-            is_file = isinstance(reading, str | os.PathLike)
-            where = f" from {os.fspath(reading)[-200:]!r}" if is_file else ""
-            problem = f"cannot be read{where}: {brief(error)}."
-            raise self._inputs[name].preparer.error(problem) from error
+            raise self._unreadable(name, error) from error
+
+    def _unreadable(self, name: str, error: ValueError, reading: Any = None) -> ReadingError:
+        is_file = isinstance(reading, str | os.PathLike)
+        where = f" from {os.fspath(reading)[-200:]!r}" if is_file else ""
+        return self._inputs[name].preparer.error(f"cannot be read{where}: {brief(error)}.")
 
 
 class _Input:
@@ -252,7 +262,8 @@ class _Input:
             return True
         if not self.preparer.fits(array.shape):
             # Floats are as likely to be a spectrogram of the wrong size, which must be refused.
-            return kind == "f" and 3 not in array.shape[:1] + array.shape[-1:]
+            sides = array.squeeze().shape
+            return kind == "f" and 3 not in sides[:1] + sides[-1:]
         if kind == "f" or array.dtype == np.int8:
             return True
         is_deep = array.dtype == np.uint16

@@ -179,27 +179,26 @@ class Latest:
         elif not takers:
             refuse_unread([name], [name], self._config)
             takers = [s.given for s in self._signals if s.name + OUTPUT_SUFFIX == name]
-        # A camera writes its next frame into the same buffer, or the same file.
-        is_file = isinstance(reading, str | bytes | os.PathLike)
-        reading = reading if is_file else _copied(reading)
+        # A camera writes its next frame into the same buffer. A file is decoded here and now.
+        reading = _copied(reading)
+        if takers and all(signal.model and signal.node.feeder.hears(name) for signal in takers):
+            return self._gathered(name, reading, entry, takers)
         for signal in takers:
             if signal.model is None:
                 signal.view(reading)
             else:
                 reading = signal.node.validated(name, reading)
-        hearing = [s for s in takers if s.model and s.node.feeder.hears(name)]
-        if len(hearing) < len(takers) or not hearing:
-            return reading
-        from edgefuse.media import SoundStream
+        return reading
 
-        feeder = hearing[0].node.feeder
-        sound = feeder.as_sound(name, reading)
-        if not np.isfinite(sound.samples).all():  # a gap, which must not spoil what follows
-            self._streams.pop(name, None)
-            return reading
-        stream = self._streams.setdefault(name, SoundStream(feeder.needs[name]))
-        max_age_s = entry.max_age_s or max(s.spec.max_age_s or DEFAULT_MAX_AGE_S for s in hearing)
-        stream.push(sound, entry.taken_s, max_age_s, is_whole=is_file)
+    def _gathered(self, name: str, reading: Any, entry: _Entry, takers: list[Signal]) -> Any:
+        """Add a chunk of sound to those that its models have yet to hear."""
+        feeder = takers[0].node.feeder
+        if (sound := feeder.as_sound(name, reading)).has_gaps:  # they must not spoil what follows
+            return sound
+        if (stream := self._streams.get(name)) is None:
+            stream = self._streams[name] = feeder.stream(name)
+        max_age_s = entry.max_age_s or max(s.spec.max_age_s or DEFAULT_MAX_AGE_S for s in takers)
+        stream.push(sound, entry.taken_s, max_age_s, isinstance(reading, str | bytes | os.PathLike))
         return Lazy(stream.take)  # so that sound waits while early exit skips its model
 
     def _weigh(self, key: str, quality: float) -> None:
@@ -215,4 +214,5 @@ class Latest:
 def _copied(reading: Any) -> Any:
     if isinstance(reading, bytearray | memoryview):
         return bytes(reading)
-    return reading.copy() if hasattr(reading, "copy") else reading
+    is_buffer = hasattr(reading, "copy") and not isinstance(reading, os.PathLike)
+    return reading.copy() if is_buffer else reading

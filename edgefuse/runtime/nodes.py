@@ -174,12 +174,14 @@ class Node:
         return output, suspicion or own
 
     def _infer(self, model: Model, fed: Fed) -> Result:
-        outputs, suspicions = [], []
-        for feed in fed.feeds:
-            suspicions.append(self._suspicion(feed))
+        outputs: list[np.ndarray] = []
+        suspicions: list[str | None] = []
+        for feeds in fed.feeds:
+            # All checks first: after each run of a model they would start from a cold cache.
+            suspicions += map(self._suspicion, feeds)
             if model.detector is not None:
-                return Found(model.detect(feed), fed, self.min_score), suspicions[0]
-            outputs.append(model.run(feed))
+                return Found(model.detect(feeds[0]), fed, self.min_score), suspicions[0]
+            outputs += map(model.run, feeds)
         # One silent window is a pause, not a dead microphone.
         is_suspect = 2 * suspicions.count(None) < len(suspicions)
         return model.output.pool(outputs), next(filter(None, suspicions)) if is_suspect else None

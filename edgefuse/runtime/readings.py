@@ -58,7 +58,7 @@ def refuse_unread(unread: Collection[str], given: Collection[str], config: Confi
     """Refuse a reading for models that are not open, unless their outputs come with it."""
     for name in unread:
         keys = [n + OUTPUT_SUFFIX for n in config.signals if name in config.readings_of(n)]
-        if name in given and not any(key in given for key in keys):
+        if keys and name in given and not any(key in given for key in keys):
             raise ReadingError(
                 f"the models are not loaded, so nothing takes {name!r}. Give {' and '.join(keys)}."
             )

@@ -215,7 +215,9 @@ class Row:
             lookout.note((doubted.program, doubted.pulled, self.held))
 
     def _refusal(self, signal: int, x: bytes) -> str | None:
-        return self._scope.fuser.maps[signal].screen.reason(frombuffer(x, FLOAT32))
+        reason = self._scope.fuser.maps[signal].screen.reason(frombuffer(x, FLOAT32))
+        is_from_model = reason == reasons.ABSENT and self._signals[signal].model
+        return reasons.NOT_FINITE if is_from_model else reason
 
     def _run_nodes(self, signals: list[Signal]) -> None:
         if self._shared is None:

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -90,16 +91,18 @@ class Scheduler:
                             reading()
                 while len(inline) > 1:
                     submit(inline.pop(0))
+        ends_s = [perf_counter()]
         for node in inline:
             if self.is_guarding and node.model is not None:
                 work = partial(node.run, readings, shared)
                 results[node] = self._noted(node, self._submit(node, work, perf_counter()).wait())
             else:
                 results[node] = self._noted(node, node.run(readings, shared))
+            ends_s.append(perf_counter())
         for job in jobs:
             results[job.node] = self._noted(job.node, job.wait())
         if trial is not None:
-            trial.note(perf_counter() - start_s)
+            trial.note(perf_counter() - start_s, ends_s)
 
     def _noted(self, node: Node, result: Result) -> Result:
         if result[1] is None:
@@ -140,19 +143,24 @@ class _Trial:
     def __init__(self) -> None:
         self.is_parallel = False
         self._times_s: list[float] = []
+        self._savings_s: list[float] = []  # for each thread
         self._until_next = 0
 
-    def note(self, time_s: float) -> None:
+    def note(self, time_s: float, ends_s: list[float]) -> None:
+        """Take a decision's time, and the clock before and after each node that ran inline."""
         if self._until_next:
             self._until_next -= 1
             self.is_parallel &= self._until_next > 0
             return
         times_s, n = self._times_s, _TRIAL_DECISIONS
         times_s.append(time_s)
+        if len(times_s) <= n:  # threads can save no more than the time of all but the slowest
+            each_s = sorted(end - start for start, end in pairwise(ends_s))[:-1]
+            self._savings_s = [*self._savings_s[1 - n :], sum(each_s) / max(len(each_s), 1)]
         if len(times_s) < n:
             return
         inline_s = sorted(times_s[:n])[n // 2]
-        self.is_parallel = inline_s > _WORTH_A_THREAD_S
+        self.is_parallel = sorted(self._savings_s)[n // 2] > _WORTH_A_THREAD_S
         if self.is_parallel and len(times_s) >= 2 * n:
             self.is_parallel = sorted(times_s[n:])[n // 2] < _CLEARLY_FASTER * inline_s
         elif self.is_parallel:

@@ -85,6 +85,8 @@ class Signal:
         if self._is_plain and fitted:
             self.ready_shape, self._pack = (fitted,), struct.Struct(f"={fitted}f").pack
             self.blank = np.full(fitted, np.nan, FLOAT32).tobytes()
+        is_as_fitted = self.model is not None and self.model.width == fitted
+        self._is_ready = is_as_fitted and not (is_changed or traits.has_boxes)
         if self.model and self.widths and self.model.width not in self.widths:
             raise ModelError(
                 f"signal {name!r}: {self.spec.model} returns {self.model.width} numbers; expected "
@@ -104,6 +106,8 @@ class Signal:
                 return self._pack(*output) if type(output) is list else self._pack(output), None
             except (struct.error, OverflowError, TypeError):
                 pass  # what is wrong with it is found below
+        if self._is_ready:  # the program's own screen is enough
+            return output.tobytes(), None
         if type(output) is Found:
             output = output.scores
         elif hasattr(output, "keys") and self.spec.traits.per_class:

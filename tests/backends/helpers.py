@@ -21,5 +21,5 @@ def load(path, kind="logits", place=("cpu",), options=None, reference=None, **ke
 
 def answer(model, reading):
     feeder = Feeder(model)
-    (feed,) = feeder.feed(feeder.decode({"s": reading}, {}), {}, None).feeds
+    [[feed]] = feeder.feed(feeder.decode({"s": reading}, {}), {}, None).feeds
     return model.run(feed)

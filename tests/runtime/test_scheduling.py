@@ -98,14 +98,15 @@ def test_a_failing_signal_is_rested_and_retried(monkeypatch):
 
 
 def test_models_go_side_by_side_only_if_that_is_faster():
-    for inline_s, parallel_s, expected in (
-        (1e-5, 1e-6, False),
-        (1e-2, 0.99e-2, False),
-        (1e-2, 0.6e-2, True),
+    for first_s, inline_s, parallel_s, expected in (
+        (5e-6, 1e-5, 1e-6, False),
+        (5e-3, 1e-2, 0.99e-2, False),
+        (5e-3, 1e-2, 0.6e-2, True),
+        (5e-5, 1e-2, 0.6e-2, False),  # a gain that only noise can explain
     ):
         trial = scheduler._Trial()
         for _ in range(50):
-            trial.note(parallel_s if trial.is_parallel else inline_s)
+            trial.note(parallel_s if trial.is_parallel else inline_s, [0, first_s, inline_s])
         assert trial.is_parallel == expected
 
 

@@ -9,13 +9,8 @@ from PIL import Image
 
 import edgefuse
 from tests.helpers import one_signal, runtime_of
-from tests.model_makers import onnx_dense, onnx_graph
-
-
-def mean_colour(path, shape):
-    axes = [2, 3] if shape[1] == 3 else [1, 2]
-    nodes = [("ReduceMean", ["x"], ["y"], {"axes": axes, "keepdims": 0})]
-    return onnx_graph(path, nodes, {"x": shape}, {"y": [1, 3]})
+from tests.media.makers import mean_colour
+from tests.model_makers import onnx_dense
 
 
 def outputs_of(folder, names, classes, **keys):

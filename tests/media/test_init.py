@@ -1,0 +1,71 @@
+"""`init` writes a config that works, and models that are out of the ordinary are explained."""
+
+import numpy as np
+import pytest
+
+import edgefuse
+from edgefuse.cli.starter import write_starter
+from tests.helpers import one_signal, runtime_of
+from tests.media.makers import (
+    described_tflite,
+    fixed_detector,
+    loudness,
+    quadrant_detector,
+    refused,
+    with_properties,
+)
+from tests.media.test_detectors import FAMILIES, FRAME, LABELS
+from tests.model_makers import onnx_graph
+
+
+def started(folder, *models):
+    return runtime_of(write_starter(folder / "project", models))
+
+
+@pytest.mark.parametrize("family", ["yolov8", "end2end", "ssd"])
+def test_on_a_detector(tmp_path, family):
+    model = with_properties(fixed_detector(tmp_path / "m.onnx", FAMILIES[family][0]), names=LABELS)
+    runtime = started(tmp_path, model)
+    assert (runtime.classes, runtime.decide({"m": FRAME}).labels) == (tuple(LABELS), ["dog"])
+
+
+def test_on_models_of_several_kinds(tmp_path):
+    sound = with_properties(loudness(tmp_path / "ear.onnx"), sample_rate=16000, names=["a", "b"])
+    pictures = described_tflite(tmp_path / "m.tflite", LABELS, 0, 255)
+    runtime = started(tmp_path, quadrant_detector(tmp_path / "finder.onnx"), pictures, sound)
+    assert runtime.classes == ("face", *LABELS, "a", "b")
+    assert not runtime.decide({"frame": FRAME, "ear": np.zeros(9999, np.int16)}).missing
+
+
+@pytest.mark.parametrize(("width", "label"), [(1, "class_1"), (3, "class_0")])
+def test_on_a_model_that_ends_in_a_sigmoid(tmp_path, width, label):
+    forms = {"x": [1, width]}, {"y": [1, width]}
+    runtime = started(
+        tmp_path, onnx_graph(tmp_path / "m.onnx", [("Sigmoid", ["x"], ["y"])], *forms)
+    )
+    decision = runtime.decide({"m": [6.0, -6.0, -6.0][:width]})
+    assert decision.labels == [label] and decision.confidence > 0.95
+
+
+def test_a_model_that_fills_in_nan_gets_those_rows(tmp_path):
+    rng, keys = np.random.default_rng(0), {"domain": "ai.onnx.ml", "imputed_value_floats": [0.0]}
+    x = np.eye(2)[labels := rng.integers(2, size=80)] + rng.normal(0, 0.2, (80, 2))
+    x[::2, 0] = np.nan
+    imputer = ("Imputer", ["x"], ["y"], keys | {"replaced_value_float": np.nan})
+    for node, missing in ((imputer, {}), (("Neg", ["x"], ["y"]), {"x": "not finite"})):
+        model = onnx_graph(tmp_path / "m.onnx", [node], {"x": ["n", 2]}, {"y": ["n", 2]})
+        for rows in (x, list(x), x.tolist()):
+            runtime = runtime_of(one_signal("logits", model=model), {"x": rows, "label": labels})
+            assert runtime.decide({"x": [np.nan, 1]}).missing == missing
+            assert runtime.decide_batch({"x": x}).used.all() == (not missing)
+            assert runtime.decide({"x": [np.nan, np.nan]}).missing == {"x": "absent"}
+
+
+def test_a_model_that_takes_text_is_said_to_be_unsupported(tmp_path):
+    nodes = [("Cast", ["x"], ["y"], {"to": 1})]
+    model = onnx_graph(tmp_path / "m.onnx", nodes, {"x": ([1, 2], object)}, {"y": [1, 2]})
+    for data in (None,):
+        with refused("ModelError", "takes .*, which is unsupported"):
+            edgefuse.fit(one_signal("logits", model=model), data)
+    with refused("ModelError", "takes text, which is unsupported"):
+        started(tmp_path, model)

@@ -1,0 +1,117 @@
+"""A sound is the same input in every form, at any rate and length, whole or in chunks."""
+
+import io
+import struct
+
+import numpy as np
+import pytest
+import soundfile
+
+import edgefuse
+from edgefuse import Sound
+from edgefuse.runtime.latest import Latest
+from tests.helpers import FUZZ_ROUNDS, mutated
+from tests.media.makers import loudness, refused, watcher, with_properties
+
+RATE = {"sample_rate_hz": 16000}
+
+
+def tone(seconds=0.5, rate_hz=16000, height=0.5):
+    steps = np.arange(round(seconds * rate_hz))
+    return (height * np.sin(2 * np.pi * 500 * steps / rate_hz)).astype(np.float32)
+
+
+def saved(samples, rate_hz=16000, form="WAV", subtype=None):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate_hz, subtype, format=form)
+    return file.getvalue()
+
+
+@pytest.fixture
+def model(tmp_path):
+    return loudness(tmp_path / "m.onnx")
+
+
+def test_every_form_gives_the_same_input(model):
+    output = watcher(with_properties(model, sample_rate=16000), "ab")
+    pcm = (tone() * 32768).astype(np.int16)
+    forms = [tone(), pcm, pcm[:1600], pcm.tolist(), np.stack([tone()] * 2, 1), tone(0.1)]
+    forms += [saved(tone(), subtype=kind) for kind in ("PCM_16", "PCM_24", "PCM_U8", "FLOAT")]
+    forms += [saved(tone(), form=form) for form in ("FLAC", "OGG", "MP3")]
+    forms += [saved(tone(rate_hz=48000), 48000), Sound(tone(rate_hz=44100), 44100)]
+    alone = [output(form) for form in forms]
+    np.testing.assert_allclose(alone, [[0.5, 0.125]] * len(forms), rtol=0.1)
+    np.testing.assert_allclose(output.runtime.decide_batch({"x": forms}).outputs.values[0], alone)
+
+
+def test_the_rate_is_learnt_from_the_fit_files(model):
+    data = {"x": [saved(tone(height=h)) for h in (0.1, 0.5, 0.2, 0.6)], "label": list("abab")}
+    output = watcher(model, "ab", data=data)
+    np.testing.assert_allclose(output(saved(tone(0.05, 48000), 48000))[1], 0.125 / 2, rtol=0.02)
+
+
+def test_windows_cover_every_sample_and_are_pooled(model):
+    output = watcher(model, "ab", input=RATE, window={"pool": "max"})
+    for length, at in ((1, 0), (1601, 1600), (5000, 0), (5000, 2400), (5000, 4999)):
+        assert output(np.float32(np.arange(length) == at) / 2)[0] == 0.5
+    half = np.r_[tone(0.1), tone(0.1) * 0]
+    assert watcher(model, "ab", input=RATE, window={"hop_s": 0.1})(half)[0] == pytest.approx(0.25)
+    assert output(np.zeros(0, np.float32)) == "absent"
+
+
+def test_a_model_that_scores_each_frame_is_pooled(tmp_path):
+    output = watcher(loudness(tmp_path / "m.onnx", per_frame=True), "ab")
+    assert output(np.r_[tone(0.025), tone(0.075) * 0])[0] == pytest.approx(0.5 / 4)
+
+
+@pytest.mark.parametrize("chunk", [160, 1600, 2500])
+@pytest.mark.parametrize("every", [1, 7])
+def test_update_loses_no_chunk(model, chunk, every):
+    runtime = watcher(model, "ab", input=RATE, window={"pool": "max"}).runtime
+    buffer, peaks = np.zeros(chunk, np.int16), []
+    for i in range(35):
+        buffer[:] = 0
+        buffer[-1] = 16384 * (i == 8)
+        runtime.update("x", buffer)
+        if i % every == every - 1:
+            peaks.append(runtime.decide().outputs["x"][0])
+    assert (peaks[0], max(peaks), peaks[-1]) == (0, 0.5, 0)
+
+
+def test_chunks_make_the_same_sound_as_a_whole_and_old_ones_expire(model):
+    output, now = watcher(model, "ab", input=RATE, max_age_s=5), [0.0]
+    runtime, sound = output.runtime, tone(rate_hz=48000) * np.linspace(0, 1, 24000, dtype="f4")
+    latest = Latest(runtime.artifact.config, runtime.signals, lambda: now[0])
+    latest.update("x", tone(height=1))
+    now[0] = 6
+    for part in np.array_split(sound, 13):
+        latest.update("x", Sound(part, 48000))
+    np.testing.assert_allclose(runtime.look(latest).outputs["x"], output(Sound(sound, 48000)))
+
+
+def test_range_applies_to_samples_in_any_form(model):
+    for bounds in ([-0.4, 0.4], [-13000, 13000]):
+        output = watcher(model, "ab", input=RATE, range=bounds)
+        for height, is_refused in ((0.3, False), (0.5, True)):
+            for form in (saved(tone(height=height)), np.int16(tone(height=height) * 32768)):
+                assert (str(output(form)) == "out of range") == is_refused
+
+
+def test_a_sound_past_the_limits_is_refused_before_it_is_made(model):
+    output, claim = watcher(model, "ab", input=RATE), bytearray(saved(tone(), form="FLAC"))
+    claim[22:26] = struct.pack(">I", 1 << 31)
+    for reading in (bytes(claim), Sound(tone(5), 1)):
+        with refused("ReadingError", "over the limit of 67,108,864 samples"):
+            output(reading)
+
+
+@pytest.mark.parametrize("form", ["WAV", "FLAC", "OGG"])
+def test_a_damaged_sound_is_read_or_refused(model, form):
+    output, rng = watcher(model, "ab", input=RATE), np.random.default_rng(0)
+    whole = saved(tone(0.01), form=form)
+    for _ in range(FUZZ_ROUNDS // 3):
+        try:
+            found = output(mutated(whole, rng))
+        except edgefuse.ReadingError:
+            continue
+        assert not str(found).startswith("error")
