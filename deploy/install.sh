@@ -13,7 +13,7 @@ deploy=$(dirname "$(realpath "$0")") artifact=$1 wanted=("${@:2}")
 umask 022
 
 apt-get update -qq
-apt-get install -y -qq python3-venv
+apt-get install -y -qq python3-venv libportaudio2
 venv=(/usr/bin/python3 -m venv /opt/edgefuse) pip=(/opt/edgefuse/bin/pip install -q)
 [[ ! -f /etc/nv_tegra_release ]] || wanted+=("numpy<2")  # which NVIDIA's build needs
 if [[ $(dpkg --print-architecture) == armhf ]]; then

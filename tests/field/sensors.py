@@ -52,11 +52,13 @@ def write_video(path, pictures, fps=10, codec="ffv1", format=None):
     return path
 
 
-def fitted_on_outputs(config, n_rows=400, noise=1.5):
+def fitted_on_outputs(config, n_rows=400, noise=1.5, is_grouped=False):
     """Fit on made-up logits, given in place of each model's run. Other signals tell nothing."""
     rng = np.random.default_rng(0)
     label = rng.integers(2, size=n_rows // 4).repeat(4)
     data = {"label": np.eye(2)[label] if config.get("multi_label") else label}
+    if is_grouped:
+        data["group"] = np.arange(n_rows) // 4
     for name, signal in config["signals"].items():
         logits = 4 * np.eye(2)[label] + rng.normal(-2, noise, (n_rows, 2))
         if signal["kind"] == "category":

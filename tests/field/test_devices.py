@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import edgefuse
+from edgefuse.limits import MAX_WAITING_BYTES
 from tests.field.helpers import rows_of
 from tests.field.sensors import GREEN, GREY, RED, Rig, colour_signal, fitted_on_outputs, picture
 
@@ -167,6 +168,43 @@ def test_with_a_promise_a_visit_takes_one_look_with_every_sensor(rig):
     made.say(MOTION["mqtt"], {"occupancy": False})
     assert made.say(MOTION["mqtt"], {"occupancy": True}) == made.say("face", A) == []
     assert actions(made.say("voice", A)) == [("act", "a")]
+
+
+def test_a_promise_certified_for_visits_allows_a_later_look(tmp_path, monkeypatch):
+    config = pair(decision={"max_error": 0.1})
+    artifact = fitted_on_outputs(config, n_rows=2000, noise=4, is_grouped=True)
+    made = Rig(edgefuse.load(artifact), VISITS, tmp_path, monkeypatch)
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    assert made.say("face", [0.1, 0]) == made.say("voice", [0, 0.1]) == []
+    assert actions(made.say("face", [9, -9]) + made.say("voice", [9, -9])) == [("act", "a")]
+
+
+def test_a_reload_answers_the_open_visit_and_keeps_state(rig):
+    config = pair(decision={"checks": ["closed"]})
+    made = rig(config, VISITS | {"sources": VISITS["sources"] | {"closed": DOOR}})
+    made.say(DOOR["mqtt"], {"contact": True})
+    made.wait(HOUR_S)
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    made.say("face", UNSURE)
+    with pytest.raises(edgefuse.ConfigError, match=r"sources\.closed"):
+        made.loop.swap(edgefuse.load(fitted_on_outputs(pair())))
+    made.loop.swap(edgefuse.load(fitted_on_outputs(config)))
+    assert [record["action"] for record in made.say("face", A) + made.wait(11)] == ["ask"]
+    made.say(MOTION["mqtt"], {"occupancy": False})
+    made.say(MOTION["mqtt"], {"occupancy": True})
+    assert actions(made.say("face", A)) == [("act", "a")]
+
+
+def test_a_flood_is_cut_off_and_state_that_it_may_hide_is_withdrawn(door):
+    made, action = door()
+    made.say(DOOR["mqtt"], {"contact": True})
+    done = []
+    for i in range(10):
+        made.loop.post(partial(done.append, i), MAX_WAITING_BYTES // 4)
+    made.loop.call(made.loop.stop)
+    made.loop.run()
+    assert done == [0, 1, 2, 3] and "faster than" in made.wait(0)[0]["error"]
+    assert action() == "block"
 
 
 def test_a_visit_with_several_labels_waits_until_all_are_sure(rig):

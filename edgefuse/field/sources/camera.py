@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from edgefuse.errors import import_extra
+from edgefuse.errors import DataError, import_extra
 
 _MOST_CELLS_ACROSS = 240
 _PLANAR = ("yuv420p", "yuvj420p")
@@ -36,8 +37,10 @@ class Camera:
     """
 
     def __init__(self, longest_reuse_s: float) -> None:
-        reformatter = import_extra("av.video.reformatter", "capture").VideoReformatter
-        self._to_rgb, self._to_planes = reformatter(), reformatter()
+        self._av = import_extra("av", "capture")
+        self._reformatters: dict[str, Any] = defaultdict(
+            self._av.video.reformatter.VideoReformatter
+        )
         self._cv2, self._change = import_extra("cv2", "capture"), _LEAST_CHANGE
         self._longest_reuse_s = longest_reuse_s
         self._motion_cells, self._motion_s = np.zeros(0, np.uint8), -math.inf
@@ -62,8 +65,7 @@ class Camera:
 
     def pixels(self) -> np.ndarray:
         """Return the frame as upright RGB, uint8 (height, width, 3)."""
-        # With threads, FFmpeg takes four times the CPU for this.
-        pixels = self._to_rgb.reformat(self.frame, format="rgb24", threads=1).to_ndarray()
+        pixels = self._converted("rgb24").to_ndarray()
         return np.rot90(pixels, round(self.frame.rotation / 90))
 
     def is_unchanged(self) -> bool:
@@ -105,6 +107,13 @@ class Camera:
             self._motion_cells, self._motion_s = self._grid(), self._time_s
         return difference is not None and bool((difference > self._change).mean() > _MOTION_SHARE)
 
+    def _converted(self, format: str) -> Any:
+        try:  # with threads, FFmpeg takes four times the CPU for this
+            return self._reformatters[format].reformat(self.frame, format=format, threads=1)
+        except self._av.FFmpegError as error:
+            self.clear()
+            raise DataError(f"a frame cannot be converted: {error.strerror}.") from None
+
     def _grid(self) -> np.ndarray:
         """Return each cell's mean Y, U and V, uint8 (3, rows, columns)."""
         if self._cells is None:
@@ -113,7 +122,7 @@ class Camera:
                 side *= 2
             rows, columns = max(frame.height // side, 1), max(frame.width // side, 1)
             if frame.format.name not in _PLANAR:
-                frame = self._to_planes.reformat(frame, format=_PLANAR[0], threads=1)
+                frame = self._converted(_PLANAR[0])
             self._cells = np.stack([self._shrunk(plane, rows, columns) for plane in frame.planes])
             self._change = max(_LINE_CONTRAST // side, _LEAST_CHANGE)
         return self._cells
@@ -131,4 +140,4 @@ class Camera:
         """Return each cell's largest change, uint8 (rows, columns); None if the sizes differ."""
         if (cells := self._grid()).shape != other.shape:
             return None
-        return self._cv2.absdiff(cells.ravel(), other.ravel()).reshape(cells.shape).max(axis=0)
+        return (np.maximum(cells, other) - np.minimum(cells, other)).max(axis=0)

@@ -104,7 +104,8 @@ def _decoded(av: Any, container: Any, stream: Any, source: SourceSpec) -> Iterat
         elif monotonic() > due_s:
             raise TimeoutError
     if not n_frames:
-        raise DataError(f"none of it can be decoded, or it is over {MAX_PICTURE_PIXELS:,} pixels")
+        too_large = f", or it is over {MAX_PICTURE_PIXELS:,} pixels" if source.video else ""
+        raise DataError(f"it is empty or cannot be decoded{too_large}")
 
 
 def _frames(av: Any, source: SourceSpec) -> Timed:

@@ -26,7 +26,7 @@ _DEVICES = {
     "audio": re.compile(r"(default|sysdefault|pulse|pipewire|dsnoop|hw)(:|$)"),
 }
 _STALL_S = 3.0
-_DECLARED = {"picture": "{media: picture}", "sound": "{media: sound, sample_rate_hz: N}"}
+_IF_UNLISTED = "If one is not listed, fit again, with `input.sample_rate_hz` for a sound."
 _MEDIA = {"video": "picture", "audio": "sound"}
 
 
@@ -177,8 +177,7 @@ def check_readings(runtime: Runtime, sites: dict[str, SiteSpec]) -> None:
                 if name not in takers:
                     raise ConfigError(
                         f"{key}: no model takes a {wanted} under that name. "
-                        f"{choices(name, takers)} If one does, fit again with "
-                        f"`input: {_DECLARED[wanted]}` on its signal."
+                        f"{choices(name, takers)} {_IF_UNLISTED}"
                     )
         for label in site.event.empty if site.event else ():
             if label not in config.classes:
@@ -216,7 +215,7 @@ def _given(runtime: Runtime, given: Sequence[str]) -> dict[str, SourceSpec]:
         if name not in runtime.media or not address or name in sources:
             raise ConfigError(
                 f"--source {name}: expected NAME=FILE, once for each picture or sound that a "
-                f"model takes. {choices(name, runtime.media)}"
+                f"model takes. {choices(name, runtime.media)} {_IF_UNLISTED}"
             )
         is_video = runtime.media[name].kind == "picture"
         source = SourceSpec(video=address) if is_video else SourceSpec(audio=address)
@@ -247,7 +246,7 @@ def _checked(source: SourceSpec, folder: Path, key: str) -> SourceSpec:
         devices = "/dev/video0, picamera" if source.video else "default, hw:1"
         raise ConfigError(
             f"{key}: there is no file {str(file)!r}. Give a file, an address that starts with "
-            f"{' or '.join(_SCHEMES)}, or a device: {devices}."
+            f"one of {', '.join(_SCHEMES)}, or a device: {devices}."
         )
     return replace(source, video=str(file)) if source.video else replace(source, audio=str(file))
 
