@@ -25,7 +25,7 @@ Noted = tuple[Program, np.ndarray, int]  # one row's signals, their joined input
 def joined_alarms(by_site: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     """Return {signal: what is wrong}, naming each site."""
     found: dict[str, list[str]] = {}
-    for site, alarms in by_site.items():
+    for site, alarms in sorted(by_site.items()):
         for name, problem in alarms.items():
             found.setdefault(name, []).append(f"{problem} (at {site})" if site else problem)
     return {name: ". ".join(problems) for name, problems in found.items()}
