@@ -22,6 +22,7 @@ from edgefuse.fusion.parts import Parts
 from edgefuse.fusion.softmax import sigmoid, softmax
 
 STEP = 16  # rows are weighed this many at a time
+_SHARES = np.full(STEP, 1 / STEP, np.float32)
 # The chance that healthy signals are unrelated on a row, which bounds what one row can show. It is
 # higher if only one of them has a new reading, since the other may be about to catch up.
 _SLIP, _SLIP_IF_STALE = np.float32(0.1), np.float32(0.5)
@@ -73,14 +74,15 @@ class Comparison(NamedTuple):
     ----------
     discord : float32 (signals, signals, rows), weighted by novelty
     novelty : float32 (rows,), from 0 for a repeat of the row before to 1
-    moved, seen : bool (signals, steps), whether it changed on any row, and was there on any
+    moved : bool (signals, steps), whether it changed on any row
+    repeated : float (signals, steps), where it did not, the share of rows on which it was there
     evidence : as in `Opinions`, centred, and where a signal is not present, its last
     """
 
     discord: np.ndarray
     novelty: np.ndarray
     moved: np.ndarray
-    seen: np.ndarray
+    repeated: np.ndarray
     evidence: np.ndarray
 
 
@@ -142,12 +144,12 @@ class Panel:
         novelty = np.minimum(moves, 1, dtype=np.float32)
 
         furthest = in_steps(distance).max(axis=2)
-        moved, seen = furthest > UNCHANGED, in_steps(present).max(axis=2)
+        moved, seen = furthest > UNCHANGED, in_steps(present) @ _SHARES
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where((distance > UNCHANGED) | idle, _SLIP, _SLIP_IF_STALE)
         beliefs = self._beliefs(evidence)
         log_ratios = self._log_ratios(beliefs, beliefs, np.maximum(slips[:, None], slips))
-        still = (furthest <= _JITTER) & seen
+        still = (furthest <= _JITTER) & (seen > 0)
         for s in np.flatnonzero(still.max(axis=1) & self.is_numeric).tolist():
             fused = self._against_fused(s, beliefs, evidence, dropped, slips)
             where = self.parts.witnesses[s, :, None] & still[s].repeat(STEP)
@@ -158,7 +160,7 @@ class Panel:
         discord = (log_ratios + _ALLOWANCE * ~stuck[:, None]) * -novelty
         if not is_whole:
             discord *= present & present[:, None]
-        return Comparison(discord, novelty, moved, seen, track[:, :, 1:])
+        return Comparison(discord, novelty, moved, seen * ~moved, track[:, :, 1:])
 
     def centred(self, evidence: np.ndarray) -> np.ndarray:
         """Return evidence (signals, classes, rows) without the shift that a softmax ignores."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel
@@ -22,20 +24,20 @@ class Pace:
     def __init__(self, panel: Panel) -> None:
         self._panel, self._numeric = panel, np.flatnonzero(panel.is_numeric).tolist()
         self._varying = np.flatnonzero(~panel.repeats).tolist()
-        self._idle, self._usual = [0] * len(panel.names), [0.0] * len(panel.names)  # in steps
+        self._idle, self._usual = [0.0] * len(panel.names), [0.0] * len(panel.names)  # in steps
 
     def add(self, found: Comparison, first: int, end: int) -> None:
         """Count the steps from `first` to `end`."""
-        moved, seen = found.moved[:, first:end].tolist(), found.seen[:, first:end].tolist()
+        moved, repeated = (x[:, first:end].tolist() for x in (found.moved, found.repeated))
         others = [any(step) for step in zip(*moved, strict=True)]
         for s in self._numeric:
             idle, usual = self._idle[s], self._usual[s]
-            if idle or usual or moved[s] != seen[s]:
-                for has_moved, is_seen, any_moved in zip(moved[s], seen[s], others, strict=True):
+            if idle or usual or any(repeated[s]):
+                for has_moved, share, any_moved in zip(moved[s], repeated[s], others, strict=True):
                     if has_moved:
-                        idle, usual = 0, max(idle, usual * _FADING if usual > 0.25 else 0)
+                        idle, usual = 0.0, max(idle, usual * _FADING if usual > 0.25 else 0)
                     else:
-                        idle += is_seen and any_moved
+                        idle += share * any_moved
                 self._idle[s], self._usual[s] = idle, usual
 
     def frozen(self, at_least: int = 0) -> np.ndarray:
@@ -50,16 +52,16 @@ class Pace:
 
     def steps_before_stale(self, found: Comparison, first: int) -> int:
         """Return how many steps from `first` can pass with none turning stale."""
-        is_idle = (found.seen[:, first:] & ~found.moved[:, first:]).any(axis=1).tolist()
+        is_idle = found.repeated[:, first:].max(axis=1).tolist()
         left = [min(self._steps_left(s), _STALE_STEPS) - 1 for s in self._varying if is_idle[s]]
-        return max(min(left, default=found.seen.shape[1]), 0)
+        return max(min(left, default=found.moved.shape[1]), 0)
 
     def slow(self) -> np.ndarray:
         """Return bool (parts,): those that are known to wait."""
         return self._panel.parts.all_of(np.array(self._usual) > 0, ~self._panel.repeats)
 
     def _steps_left(self, signal: int) -> int:
-        return max(_STALE_STEPS, int(2 * self._usual[signal]) + 1) - self._idle[signal]
+        return math.ceil(max(_STALE_STEPS, 2 * self._usual[signal] + 1) - self._idle[signal])
 
 
 class Streaks:
