@@ -139,10 +139,17 @@ def _safety():
 
 
 def _cost(name, artifact, columns):
-    rows = [{key: x[i] for key, x in columns.items()} for i in range(256)]
-    runtimes = _unguarded(artifact), edgefuse.load(artifact, watch=False), edgefuse.load(artifact)
-    calls = (lambda r=r: [r.decide(row) for row in rows] for r in runtimes)
-    return name, *(f"{t / len(rows) * 1e6:.1f}" for t in race(*calls, clock=time.process_time))
+    first = next(iter(columns))
+    some = np.random.default_rng(0).permutation(len(columns[first]))[:256]
+    rows = [{key: x[i] for key, x in columns.items()} for i in some]
+    cases = (
+        (_unguarded(artifact), rows),
+        (edgefuse.load(artifact, watch=False), rows),
+        (edgefuse.load(artifact), rows),
+        (edgefuse.load(artifact), [row | {first: 10 * rows[0][first]} for row in rows]),
+    )
+    calls = (lambda r=r, own=own: [r.decide(row) for row in own] for r, own in cases)
+    return name, *(f"{t / len(rows) * 1e6:.0f}" for t in race(*calls, clock=time.process_time))
 
 
 def run(folder):
@@ -175,4 +182,5 @@ def run(folder):
     table("By fault", ["Fault", *scores, *(f"Wrongly: {rival}" for rival in rivals)], rows)
     headings = ["Problem", "Log loss over health off", "Acts on", "With health off", "Alarms"]
     table("Healthy sensors", headings, healthy)
-    table("µs of CPU for a decision", ["Problem", "Health off", "`watch=False`", "Default"], costs)
+    headings = ["Problem", "Health off", "`watch=False`", "Default", "With a signal broken"]
+    table("Mean µs of CPU for a decision", headings, costs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, cast
 
@@ -16,15 +16,14 @@ from edgefuse.runtime.scope import Compiled
 
 # By signal index: why it is missing, and its output if the program has that in another form, as for
 # a category or a doubted signal. Then `quality`, `sequence`, what the detectors found,
-# `health`, and any actions that it withholds.
+# and health's alarms, doubted signals and withheld actions.
 Given = tuple[
     Mapping[int, str],
     Mapping[int, Any],
     Any,
     tuple[float | None, str | None],
     Mapping[int, tuple[Selection, Found]],
-    Mapping[str, str],
-    np.ndarray | None,
+    tuple[Mapping[str, str], Collection[int], np.ndarray | None],
 ]
 
 
@@ -90,7 +89,12 @@ class Decision:
     @cached_property
     def health(self) -> dict[str, str]:
         """{signal: what is wrong with its sensor}, the alarms that stood at its site."""
-        return dict(self._given[5])
+        return dict(self._given[5][0])
+
+    @cached_property
+    def doubted(self) -> list[str]:
+        """The signals that health set aside, discounted, or would not let act alone."""
+        return [self._compiled.scope.names[s] for s in sorted(self._given[5][1])]
 
     @cached_property
     def contributions(self) -> dict[str, Any]:
@@ -177,7 +181,7 @@ class Decision:
         """Whether each class is true, and its verdict code."""
         rule = cast(LabelRowRule, self._compiled.rule)
         is_true, _, verdicts = rule.by_class(self._scores[None])
-        if (withheld := self._given[6]) is not None:
+        if (withheld := self._given[5][2]) is not None:
             verdicts = overruled(verdicts, withheld)
         return is_true[0], with_last_word(verdicts, np.array([self._verdict]))[0]
 

@@ -73,15 +73,13 @@ class Lookouts:
         present, table = marks[:, width:].T.copy(), np.zeros((width, len(rows)), np.float32)
         table.T[marks[:, :width]] = np.concatenate(inputs)
         if any(held):
-            present &= (
-                np.array(held, np.uint64) >> np.arange(len(order), dtype=np.uint64)[:, None] & 1
-                == 0
-            )
-        codes = np.zeros(present.shape, np.int16) if odd else None
-        for row, by_signal in odd.items():
-            if codes is not None and row < len(rows):
-                codes[list(by_signal), row] = list(by_signal.values())
-        if codes is not None:
+            bits = np.uint64(1) << np.arange(len(order), dtype=np.uint64)
+            present &= (np.array(held, np.uint64) & bits[:, None]) == 0
+        codes = None
+        if odd:
+            codes = np.zeros(present.shape, np.int16)
+            for row in odd.keys() & range(len(rows)):  # another thread's may not be here yet
+                codes[list(odd[row]), row] = list(odd[row].values())
             codes *= present
         evidence = alone([table[own].T for own in program.columns]).transpose(1, 2, 0)
         return self.panel.opinions(evidence[order], present, codes)
@@ -164,10 +162,8 @@ class Lookout:
         n_followed = n_whole and self._watch.follow(joined.take(slice(n_whole)))
         self._waiting, is_odd = None, False
         if self._watch.verdict is self.verdict and n_whole < joined.n_rows:
-            self._waiting, n_followed = (
-                joined.take(np.arange(n_whole, joined.n_rows)),
-                joined.n_rows,
-            )
+            self._waiting = joined.take(np.arange(n_whole, joined.n_rows))  # a copy
+            n_followed = joined.n_rows
             is_odd = self._waiting.odd is not None and bool(self._waiting.odd.any())
         self.verdict, self._n_taken = self._watch.verdict, self._n_taken + n_followed - n_waiting
         self._due = (1 if is_odd else self._watch.steps_to_look) * STEP - self._n_taken % STEP

@@ -167,8 +167,8 @@ class Row:
             code = policy.final(code, checks, _random)
         if self.lookout is not None:
             self._show(self.lookout, compiled, joined)
-        alarms = self._verdict.alarms
-        given = missing, keys, self.quality, self._sequence, self._found, alarms, withheld
+        health = self._verdict.alarms, () if doubted is None else doubted.degrees, withheld
+        given = missing, keys, self.quality, self._sequence, self._found, health
         return Decision(label, confidence, code, compiled, joined, scores, given)
 
     def _fuse(self) -> tuple[Compiled, np.ndarray, np.ndarray]:

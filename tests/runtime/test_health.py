@@ -79,7 +79,7 @@ def test_one_far_output_does_not_outvote_the_rest():
     runtime, others = edgefuse.load(edgefuse.fit(config, data)), {f"s{s}": [0, 4, 0] for s in "123"}
     decision = runtime.decide(others | {"s0": [50, 0, 0]})
     assert (decision.action, decision.label) != ("act", "c0")
-    assert list(decision.outputs["s0"]) == [50, 0, 0]
+    assert list(decision.outputs["s0"]) == [50, 0, 0] and decision.doubted == ["s0"]
     assert runtime.decide({"s0": [50, 0, 0]}).reason == ASKS
     assert runtime.decide(others | {"s0": [0, 50, 0]}).action == "act"
     assert runtime.decide({"s0": [107, 100, 100]}).action == "act"  # only the gaps count
