@@ -135,6 +135,10 @@ class Artifact:
     health: Health | None = None
     overlooked: dict[str, float] = field(default_factory=dict)
 
+    def __repr__(self) -> str:
+        sizes = f"{len(self.config.classes)} classes, {len(self.config.signals)} signals"
+        return f"<Artifact of {sizes}, fitted on {self.report.n_rows:,} rows>"
+
     @property
     def calibrated(self) -> bool:
         """Whether it was fitted on labelled rows."""

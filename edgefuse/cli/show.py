@@ -66,8 +66,13 @@ def table(content: Table) -> None:
         grid.add_column(
             printable(heading), justify="left" if i < content.n_names else "right", overflow="fold"
         )
+    # Where the table is too wide, each interval goes under its number.
+    n_names, widest = content.n_names, max((len("  ".join(row)) for row in content.rows), default=0)
+    gap = "\n(" if widest + len(content.headings) * 2 > console().width else " ("
     for row in content.rows:
-        grid.add_row(*map(printable, row))
+        grid.add_row(
+            *map(printable, (*row[:n_names], *(x.replace(" (", gap) for x in row[n_names:])))
+        )
     say(f"\n{content.title}", "bold")
     console().print(grid)
     if content.note:

@@ -82,7 +82,7 @@ class Truth:
         """Return (answers, classes) or (answers, 2), from probabilities (rows, classes)."""
         if self.columns is not None:
             yes = self.pick(probabilities)
-            return np.column_stack((1 - yes, yes))
+            return np.stack((1 - yes, yes)).T  # column by column, which is quicker to reduce
         return self.pick(probabilities)
 
     def name(self, classes: tuple[str, ...], answer: int, value: int) -> str:

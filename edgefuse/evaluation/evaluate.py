@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse import metrics
+from edgefuse.data.dataset import listed
 from edgefuse.evaluation import actions
 from edgefuse.evaluation.answers import Answers, split_by_name
 from edgefuse.evaluation.detection import classes_of_interest, detect
@@ -49,12 +50,11 @@ def evaluate_runtime(
     scorer = _Scorer(trial, answers, interest, options)
     whole = scorer.part(None, _MOST_DETECTIONS)
     n_values = len(config.signals) * len(config.classes)
-    sample = trial.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, 500, 100_000)))
+    fewest = 50 if config.multi_label else 500
+    sample = trial.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, fewest, 100_000)))
     report("scoring", 0.3)
     lift = lift_table(trial, sample, runtime, whole.signals, interest, options.measured)
     report("scoring", 0.6)
-    n_unlabelled = len(rows) - truth.n_rows()
-    left_out = [f"{n_unlabelled:,} rows have no label, and are not scored."] * bool(n_unlabelled)
     by_class = class_scores(answers, len(config.classes), options.bins)
     return Evaluation(
         calibrated=artifact.calibrated,
@@ -75,7 +75,7 @@ def evaluate_runtime(
         rivals=head_to_head(sample, options.bins),
         multi_label=truth.columns is not None,
         reweighted=truth.prior is not None,
-        notes=[*left_out, *trial.notes],
+        notes=list(_notes(trial)),
         health=batch.health,
         interest=[config.classes[k] for k in interest],
         of_interest=whole.of_interest,
@@ -87,6 +87,14 @@ def evaluate_runtime(
         sites=scorer.parts(rows.site),
         tasks=scorer.parts(rows.task),
     )
+
+
+def _notes(trial: Trial) -> Iterator[str]:
+    if n_unlabelled := len(trial.rows) - trial.truth.n_rows():
+        yield f"{n_unlabelled:,} rows have no label, and are not scored."
+    if silent := trial.silent:
+        yield f"The rows have nothing for {listed(silent)}, so it goes without."
+    yield from trial.notes
 
 
 class _Scorer:

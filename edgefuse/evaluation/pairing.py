@@ -12,7 +12,6 @@ from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError
 from edgefuse.evaluation.answers import Answers, Truth
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fusion.outputs import any_in_row
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.block import Progress
 
@@ -76,11 +75,9 @@ class Pair:
             yield "The rows are reweighted to the declared prior."
         yield from dict.fromkeys((*old.notes, *new.notes))
         for age, trial in (("old", old), ("new", new)):
-            config, speaks = trial.artifact.config, any_in_row(trial.rows.outputs.present.T)
             if trial.was_fitted_on:
                 yield f"The {age} artifact was fitted on these rows, which flatters it."
-            names = (name for name, does in zip(config.signals, speaks, strict=True) if not does)
-            if silent := [name for name in names if config.readings_of(name)]:
+            if silent := trial.silent:
                 yield f"The rows have nothing for the {age} artifact's {listed(silent)}."
 
 

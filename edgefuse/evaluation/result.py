@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-ENOUGH_ROWS = 100
+ENOUGH_ROWS, MOSTLY = 100, 0.9
 _TOLERANCE = 0.015  # of ECE, beyond what chance alone would give
 _ODDS_TOLERANCE = 1.5  # likewise, as a factor on the odds of a rare outcome
 Interval = tuple[float, float]  # 95%
@@ -302,8 +302,14 @@ class Evaluation:
         return next((b for b in self.fused.curve if self.is_binary and b.is_too_sure), None)
 
     @property
+    def untested(self) -> list[str]:
+        """The classes of interest of which there is no row."""
+        return [name for name in self.interest if not self.classes[name].n_rows]
+
+    @property
     def trustworthy(self) -> bool:
         """Whether these rows show that the confidence can be trusted."""
         is_fair = not self.fitted_on_these_rows and self.fused.n_rows >= ENOUGH_ROWS
+        is_fair &= not self.untested and self.actions.shares["abstain"] < MOSTLY
         is_kept = not any(promise.broken for promise in self.actions.promises)
         return self.calibrated and is_fair and is_kept and self.fused.holds and not self.too_sure

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,12 @@ class Trial:
         """Whether many of these rows are among those that the artifact was fitted on."""
         sketch, config = self.artifact.report.fingerprint, self.artifact.config
         return share_fitted_on(sketch, self.rows.outputs, config) >= 0.25
+
+    @property
+    def silent(self) -> list[str]:
+        """The signals whose readings are missing from every row."""
+        config, speaks = self.artifact.config, any_in_row(self.rows.outputs.present.T)
+        return [name for name in compress(config.signals, ~speaks) if config.readings_of(name)]
 
     @property
     def notes(self) -> list[str]:

@@ -216,7 +216,7 @@ def sensor_table(result: Evaluation) -> Table:
     ]
     heading = "Right" if usual.escaped is None else "Cases escape"
     note = (
-        f"Each fault was put into {usual.n_rows:,} of the rows from the first on, so the figures "
+        f"Each fault was tried on {usual.n_rows:,} rows from a fresh start, so the figures "
         "include the time taken to notice it. A broken sensor goes on reporting; at best it does "
         "no more harm than an absent one. Noticed: the share of rows on which it was distrusted."
     )

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 PER_1000 = "per 1,000"  # a format for `number`, with about three digits
-_PHONE_CHARACTERS = 46
+_PHONE_CHARACTERS = 45
 
 
 @dataclass
@@ -26,20 +26,17 @@ class Table:
     @property
     def is_wide(self) -> bool:
         """Whether its rows would overflow a phone."""
-        # On the page a heading or a name wraps, and an interval goes under its number.
         widths = [
-            max(
-                *(len(word) for word in heading.split() or [""]),
-                *(min(len(cell), 10) if i < self.n_names else _width(cell) for cell in cells),
-            )
-            for i, (heading, *cells) in enumerate(zip(self.headings, *self.rows, strict=True))
+            max(_width(cell, wraps=not row or i < self.n_names) for row, cell in enumerate(column))
+            for i, column in enumerate(zip(self.headings, *self.rows, strict=True))
         ]
         return sum(widths) + len(widths) > _PHONE_CHARACTERS
 
 
-def _width(cell: str) -> float:
+def _width(cell: str, wraps: bool) -> float:
+    """Return the fewest characters across a cell of the page, where intervals go under numbers."""
     value, _, interval = cell.partition(" (")
-    return max(len(value), 0.75 * len(interval))
+    return max(map(len, cell.split(" "))) if wraps else max(len(value), 0.8 * len(interval))
 
 
 def percent(value: float | None) -> str:

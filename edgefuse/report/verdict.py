@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from edgefuse.data.dataset import listed
-from edgefuse.evaluation.result import ENOUGH_ROWS, Evaluation
+from edgefuse.evaluation.result import ENOUGH_ROWS, MOSTLY, Evaluation
 from edgefuse.evaluation.sensors import ABSENT, WORKING
 from edgefuse.report.tables import percent, ranged
 
@@ -41,13 +41,17 @@ def _doubts(result: Evaluation) -> Iterator[str]:
         )
     if not result.calibrated:
         yield "The artifact is not calibrated: these are the models' own claims."
+    if (share := result.actions.shares["abstain"]) >= MOSTLY:
+        yield f"It abstains on {percent(share)} of the rows, for want of usable readings."
+    if result.untested:
+        yield f"There is no row of {listed(result.untested, 8)}, so finding that is untested."
     for problem in dict.fromkeys(result.health.values()):
         yield f"A sensor looks broken in these rows: {problem}."
     broken = sorted((p for p in result.actions.promises if p.broken), key=lambda p: bool(p.site))
     for p in broken[:_MOST_PROMISES]:
         yield (
-            f"A promise is broken{f' at {p.site!r}' * bool(p.site)}: the limit on {p.name} is "
-            f"{percent(p.limit)}, and these rows show {ranged(p.observed, p.interval)}."
+            f"A limit is exceeded{f' at {p.site!r}' * bool(p.site)}: it is {percent(p.limit)} on "
+            f"{p.name}, and these rows show {ranged(p.observed, p.interval)}."
         )
 
 
@@ -56,7 +60,7 @@ def _confidence(result: Evaluation) -> Iterator[str]:
     scope = "the yes-or-no answers in " * result.multi_label
     figures = (
         f"it claims {percent(fused.confidence)} and is right on {percent(fused.accuracy)} of "
-        f"{scope}{fused.n_rows:,} rows. The average gap between the two (ECE) is "
+        f"{scope}{fused.n_rows:,} rows. Band by band, the gap (ECE) averages "
         f"{percent(fused.ece)}, where chance alone would give about "
         f"{percent(fused.ece_if_calibrated)}."
     )
@@ -110,7 +114,8 @@ def _actions(result: Evaluation) -> Iterator[str]:
                 f"{percent(found.prevalence)} expected in use"
             )
         yield f"The rows are reweighted from {mix} (the declared prior)."
-        if lacking := [name for name, c in result.classes.items() if not c.n_rows]:
+        lacking = [name for name, c in result.classes.items() if not c.n_rows]
+        if lacking and lacking != result.untested:
             yield f"There is no row of {listed(lacking, 8)}, so the figures leave that out."
     yield from result.notes
 

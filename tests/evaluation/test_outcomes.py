@@ -142,7 +142,7 @@ def test_a_promise_broken_at_one_site_is_said_first():
     rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     result = edgefuse.evaluate(artifact, rows | {"site": np.repeat(["a", "b"], [2000, 100])})
     assert [p.site for p in result.actions.promises if p.broken] == ["b"]
-    assert "promise is broken at 'b'" in result.verdict[0] and not result.trustworthy
+    assert "limit is exceeded at 'b'" in result.verdict[0] and not result.trustworthy
     assert any("'lid', which is taken as passed" in line for line in result.verdict)
 
 

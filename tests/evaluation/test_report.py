@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import edgefuse
+from tests.evaluation.helpers import LINE, line_rows
 from tests.field.helpers import live
 from tests.helpers import problem
 
@@ -49,6 +50,17 @@ def test_the_evaluation(browser, hostile, tmp_path):
     assert result.artifact_id in page.inner_text("body")
 
 
+def test_a_line_fits_a_phone(browser, tmp_path):
+    rows = line_rows(600, 0.3, 1) | {"site": ["first line", "second line"] * 300}
+    result = edgefuse.evaluate(edgefuse.fit(LINE, line_rows(600, 0.3, 0)), rows)
+    page = opened(browser, result.report(tmp_path / "report.html"))
+    page.set_viewport_size({"width": 375, "height": 700})
+    too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).length"
+    assert page.locator("html, .scroll").evaluate_all(too_wide) == 0
+    for words in ("Sensitivity", "AUROC", "Escapes per 1,000", "second line", "camera is frozen"):
+        assert words in page.inner_text("body")
+
+
 def test_the_monitor(browser, hostile, tmp_path):
     live(hostile[0], tmp_path / "audit.db", hostile[1])
     page = opened(browser, edgefuse.monitor(tmp_path / "audit.db").report(tmp_path / "m.html"))
@@ -70,6 +82,7 @@ def test_results_pickle_and_show_themselves(hostile, tmp_path):
     live(hostile[0], tmp_path / "audit.db", hostile[1])
     for result in (
         edgefuse.evaluate(*hostile),
+        edgefuse.compare(hostile[0], *hostile),
         edgefuse.monitor(tmp_path / "audit.db"),
         edgefuse.profile(hostile[0], seconds=0.05),
     ):
@@ -77,3 +90,8 @@ def test_results_pickle_and_show_themselves(hostile, tmp_path):
         assert 20 < len(repr(result)) < 400
         assert result._repr_html_().count("<") == 2  # one frame, with the page inside it as text
         assert result.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_load_takes_what_recalibrate_returns(hostile):
+    result = pickle.loads(pickle.dumps(edgefuse.recalibrate(*hostile)))
+    assert edgefuse.load(result).artifact is result.artifact and len(repr(result.artifact)) < 80
