@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.field.helpers import rows_of
@@ -76,8 +77,8 @@ def test_home_assistant_shows_decisions_and_health_and_answers_questions(broker,
         home.until("select.edgefuse_it_was")
         home.call("select_option", "select.edgefuse_it_was", option="none (class)")
         until_answered(logs[0], "none")
-        for _ in range(40):
-            id = peer.ask("readings/face", [0, 0.8])["id"]
+        for reading in np.random.default_rng(0).uniform([-1, 0.2], [0, 0.8], (80, 2)):
+            id = peer.ask("readings/face", reading.tolist())["id"]
             peer.send("feedback", {"id": id, "outcome": "corrected", "label": "none"})
         home.until("binary_sensor.edgefuse_drift", "on")
     home.until("sensor.edgefuse_label", "unavailable")
