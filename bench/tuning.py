@@ -44,13 +44,17 @@ def _rows(name, problem):
     for unit, position in BUDGETS:
         costs = [found[unit] for found in subsets.values()]
         limit = min(costs) * (max(costs) / min(costs)) ** position
-        tuned = edgefuse.tune(
-            problem / "fusion.yaml",
-            problem / "fit.npz",
-            seconds=0.1,
-            watts_per_core=WATTS_PER_CORE,
-            **{f"max_{unit.lower()}": limit},
-        )
+        try:
+            tuned = edgefuse.tune(
+                problem / "fusion.yaml",
+                problem / "fit.npz",
+                seconds=0.1,
+                watts_per_core=WATTS_PER_CORE,
+                **{f"max_{unit.lower()}": limit},
+            )
+        except edgefuse.ConfigError as error:  # a busy machine slows even the cheapest
+            yield [name, f"{limit:.3g} {unit}", error, *"----"]
+            continue
         found = _measured(tuned.config, problem)
         best = min(other["loss"] for other in subsets.values() if other[unit] <= limit)
         yield [

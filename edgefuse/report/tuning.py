@@ -23,7 +23,7 @@ class TuningReport(Report, Tuning):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the best config, as YAML."""
-        text = as_yaml(self.config, Path(path).resolve().parent)
+        text = as_yaml(self.config, Path(os.path.abspath(path)).parent)
         write_by_rename(Path(path), f"# Tuned by edgefuse; budget: {self.budget}.\n{text}".encode())
         return Path(path)
 
@@ -47,8 +47,9 @@ class TuningReport(Report, Tuning):
             "The last three columns are for the rows as recorded."
         )
         rows = [self._row(n, choice) for n, choice in enumerate(self.choices, 1)]
+        models = Table("Models", ["Model", "Place", "p95 ms", "CPU ms", mj], settings, n_names=2)
         return [
-            Table("Models", ["Model", "Place", "p95 ms", "CPU ms", mj], settings, n_names=2),
+            *([models] if settings else []),
             Picture("The trade-off", self._figure, "The numbers are those of the table."),
             Table("Choices", [*headings, "Wrongly"], rows, note, n_names=4),
         ]

@@ -48,10 +48,14 @@ def tuned_config(
 
 
 def as_yaml(config: Mapping[str, Any], folder: Path) -> str:
-    """Write it for a file in `folder`, with paths relative to that."""
-    near = _with_paths(
-        config, lambda path: os.path.relpath(path, folder) if os.path.isabs(path) else path
-    )
+    """Write it for a file in `folder`, with relative paths to the files near that."""
+    is_linked = folder.resolve() != folder  # then `..` may lead elsewhere
+
+    def shortened(path: str) -> str:
+        is_near = Path(path).parts[:2] == folder.parts[:2] and not is_linked
+        return os.path.relpath(path, folder) if is_near else path
+
+    near = _with_paths(config, shortened)
     return yaml.dump(
         near, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
     )

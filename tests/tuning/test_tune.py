@@ -75,13 +75,14 @@ def test_the_loss_counts_absent_and_broken_sensors():
     assert alone.quality.loss > 1.1 * alone.quality.log_loss
 
 
-def test_several_labels_are_tuned_too():
+def test_several_labels_are_tuned_too(tmp_path):
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=(200, 3))
     rows = {n: by * (labels - 0.5) + rng.normal(size=(200, 3)) for n, by in (("a", 1), ("b", 3))}
     config = priced("xyz", a=1000, b=1000) | {"multi_label": True}
     found = edgefuse.tune(config, rows | {"label": labels}, max_ms=1500, **QUICK)
     assert found.best.signals == ("b",)
+    assert "Choices" in found.report(tmp_path / "page.html").read_text()
 
 
 def test_energy_is_measured_or_a_labelled_estimate_or_refused(tmp_path):
@@ -120,6 +121,7 @@ def test_more_threads_or_another_device_must_clearly_gain():
     one, two, four, npu = setting(9, 9), setting(5, 10), setting(4.8, 12), setting(6, 1)
     assert settings.fastest([one, two, four, npu]) is two
     assert settings.thriftiest([one, two, four, npu]) is npu
+    assert settings.thriftiest([one, setting(30, 1)]) is one
     assert settings.thriftiest([known := setting(9, 9, 18), npu]) is known
 
 
