@@ -1,5 +1,6 @@
 """The drift alarm beside MAPIE's, on a line with rare defects, and after real drift."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -78,21 +79,24 @@ def _line(folder, n_runs=20):
     for rule in RULES:
         fits = list(enumerate(fitted_line(rule, seed) for seed in range(n_runs)))
         delays = [defects_until_alarm(one, seed, next(logs)) for seed, one in fits]
-        false = sum(monitored(one, parts(20_000, [s, 2]), next(logs)).drifting for s, one in fits)
+        false = sum(monitored(one, parts(10_000, [s, 2]), next(logs)).drifting for s, one in fits)
         rows.append((rule, f"{np.median(delays):g}", max(delays), f"{false} of {n_runs}"))
     table(
         f"Labelled defects to catch a blind camera at 0.5% defects, {n_runs} fits",
-        ["Rule", "Median", "Worst", "False alarms in 20,000 parts"],
+        ["Rule", "Median", "Worst", "False alarms in 10,000 parts"],
         rows,
     )
 
 
+@functools.cache
+def _gas(folder):
+    artifact = edgefuse.fit(folder / "fusion.yaml", folder / "fit.npz")
+    return artifact, dict(np.load(folder / "test.npz"))
+
+
 def recalibrated(folder, site, seed):
     """Return ECE on the rest of a batch of the gas sensors, before and after 200 of its labels."""
-    artifact, data = (
-        edgefuse.fit(folder / "fusion.yaml", folder / "fit.npz"),
-        dict(np.load(folder / "test.npz")),
-    )
+    artifact, data = _gas(folder)
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(data["site"] == site))
     labelled, rest = ({name: x[part] for name, x in data.items()} for part in np.split(rows, [200]))
     after = edgefuse.recalibrate(artifact, labelled).artifact

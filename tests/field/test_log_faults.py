@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import edgefuse
-from edgefuse.field.log import AuditLog, recovery
+from edgefuse.field.log import AuditLog, appender, recovery
 from edgefuse.field.log.export import export_csv
 from edgefuse.field.log.labelled import read_sample
 from tests.field.helpers import everyone, live, rows_of
@@ -54,6 +54,35 @@ def test_a_log_that_is_moved_just_before_closing_keeps_its_rows(fitted, log):
         returned = decide(runtime, 20)
         moved = log.rename(log.with_suffix(".1"))
     assert ids_in(moved) == returned
+
+
+def test_a_log_that_is_moved_while_idle_gets_its_last_rows(fitted, log, monkeypatch):
+    monkeypatch.setattr(appender, "_TEND_EVERY_S", 0.01)
+    with edgefuse.load(fitted, log=log) as runtime:
+        returned = decide(runtime, 20)
+        moved = log.rename(log.with_suffix(".1"))
+        deadline_s = time.monotonic() + 30
+        while os.path.getsize(f"{log}-wal") and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        assert ids_in(moved) == returned
+
+
+def test_processes_that_start_together_share_a_new_log(fitted, log):
+    code = f"""import edgefuse
+artifact = edgefuse.Artifact.read({str(fitted)!r})
+print(flush=True), input()
+with edgefuse.load(artifact, log={str(log)!r}) as runtime:
+    print(*filter(None, [runtime.decide({{}}).id for _ in range(300)]))"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    children = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(3)]
+    for step in (
+        lambda child: child.stdout.readline(),
+        lambda c: os.write(c.stdin.fileno(), b"\n"),
+    ):
+        list(map(step, children))
+    returned = [int(id) for child in children for id in child.communicate()[0].split()]
+    assert len(set(returned)) == len(returned) > 300 and set(returned) <= set(ids_in(log))
+    assert not list(log.parent.glob("*.damaged-*"))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -31,7 +31,7 @@ _RESERVE = "INSERT OR REPLACE INTO reserved_ids VALUES (?, ?)"
 _LAST_ID = "SELECT max(id) FROM decisions"
 _FAILURES = (OSError, sqlite3.Error, LogError, UnicodeError, TypeError)
 _IDS_RESERVED, _ROWS_BETWEEN_PRUNES, _MOST_WAITING = 100_000, 500, 10_000
-_REOPEN_AFTER_S, _TRIES_WHILE_BUSY = 10.0, 10
+_REOPEN_AFTER_S, _TEND_EVERY_S, _TRIES_WHILE_BUSY = 10.0, 1.0, 10
 _logger = logging.getLogger("edgefuse")
 
 
@@ -57,7 +57,9 @@ class Appender:
             if not may_pass and getattr(error, "errno", 0) != errno.ENOSPC:
                 raise LogError(f"{path}: cannot keep an audit log there: {error}.") from None
             self._fail(error, ())
+        self._closing = threading.Event()
         _appenders.add(self)
+        threading.Thread(target=self._tend, name="edgefuse log", daemon=True).start()
 
     def append(self, rows: Sequence[Row]) -> int | None:
         """Commit the rows, whose ids are consecutive; return the last, or None on a failure."""
@@ -85,12 +87,26 @@ class Appender:
             return last_id
 
     def close(self) -> None:
+        self._closing.set()
         with self._lock:
-            if self._waiting:
-                with suppress(*_FAILURES):
-                    self._append([])
+            self._settle()
             self._disconnect()
             self._reopen_at_s = float("inf")
+
+    def _tend(self) -> None:
+        """See to a log that is moved or unlocked while no decisions come."""
+        while not self._closing.wait(_TEND_EVERY_S):
+            with suppress(OSError):
+                if self._waiting or (self._connection is not None and self._has_moved()):
+                    with self._lock:
+                        self._settle()
+
+    def _settle(self) -> None:
+        with suppress(*_FAILURES):
+            if self._waiting and self._reopen_at_s < float("inf"):
+                self._append([])
+            elif self._connection is not None and self._has_moved():
+                self._disconnect()
 
     def _append_patiently(self, rows: Sequence[Row]) -> int:
         """Wait briefly for a lock, and again for as long as other writers are making progress."""
@@ -173,8 +189,8 @@ class Appender:
                 raise
             self._last_id = max(self._last_id, recovery.set_aside(self._path, error))
             connection = recovery.open_to_write(self._path, wait_s)
-        self._connection, self._reopen_at_s, self._reserved_to = connection, 0.0, 0
         self._name, self._file = os.urandom(8).hex(), os.stat(self._path)
+        self._connection, self._reopen_at_s, self._reserved_to = connection, 0.0, 0
         if self._last_id:  # from a log that has since been moved or set aside
             connection.execute(_RESERVE, [f"before {self._name}", self._last_id])
         return connection
@@ -236,6 +252,7 @@ def _after_fork(is_child: bool = False) -> None:
     for appender in vars(_forking).pop("held", ()):
         if is_child:
             appender._waiting.clear()
+            appender._closing = threading.Event()  # the parent's thread may have held its lock
         appender._lock.release()
 
 
