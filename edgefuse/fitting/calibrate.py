@@ -11,7 +11,7 @@ from edgefuse.fitting.categories import Smoothing
 from edgefuse.fitting.face_value import UnfittedSignal
 from edgefuse.fitting.loss import LogLoss, by_class, clearly_better, row_losses
 from edgefuse.fitting.regression import Regression
-from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rows import Rows, rows_within
 from edgefuse.fitting.scaling import class_basis, fit_scaling
 from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.maps import SignalMap
@@ -69,7 +69,7 @@ def choose_form(signal: UnfittedSignal, rows: Rows, log_prior: np.ndarray) -> Fo
     rows = rows.take(rows.outputs.present[:, signal.index] & signal.knows[rows.labels])
     if not len(rows):
         return form
-    rows = rows.thinned(max(1000, _CHOICE_VALUES // len(log_prior)))
+    rows = rows.thinned(rows_within(_CHOICE_VALUES, len(log_prior), least=1000))
     if signal.map.zero is not None:
         form = _choose_zero(signal, form, rows, log_prior)
     if wanted == "isotonic" or (wanted == "auto" and not traits.is_memory and len(rows) >= 50):

@@ -19,6 +19,7 @@ from edgefuse.fitting.terms import PlainFit
 from edgefuse.fitting.trust import fit_trust
 from edgefuse.fusion.classes import compact
 from edgefuse.fusion.fuser import Fuser
+from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
 
 _PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
@@ -68,6 +69,8 @@ def fit_fusion(
     Without `every_row`, a fit that has nothing to choose holds out only a sample of the rows.
     """
     names, n_classes = list(config.signals), len(config.classes)
+    given, whole_maps = rows, [signal.map for signal in signals]
+    signals, rows = _by_person(signals, rows)
     log_prior = smoothed_log_prior(rows, n_classes)
     forms = [choose_form(signal, rows, log_prior) for signal in signals]
     progress(0.15)
@@ -112,7 +115,11 @@ def fit_fusion(
         }
         if has_final:
             pool["offset"] = bias / scale + (0 if terms.offset is None else terms.offset)
-        fuser = build_fuser(config, signals, prior, terms.maps, terms.terms, **pool)
+        maps = [
+            m if was.owners is None else replace(m, width=was.width, owners=was.owners)
+            for m, was in zip(terms.maps, whole_maps, strict=True)
+        ]
+        fuser = build_fuser(config, signals, prior, maps, terms.terms, **pool)
         if has_final:
             fuser = fuser.compose(np.full_like(prior, scale), (1 - scale) * prior)
         return compact(fuser)
@@ -122,10 +129,23 @@ def fit_fusion(
     )
     return FusionFit(
         deployed(best),
-        HeldOut.of(rows, [own for own, _ in splits], [deployed(f) for f in choice.fusers]),
+        HeldOut.of(given, [own for own, _ in splits], [deployed(f) for f in choice.fusers]),
         _describe(whole, choice, trust is not None),
         [calibration.scale for calibration in whole.calibrations],
     )
+
+
+def _by_person(signals: Sequence[UnfittedSignal], rows: Rows) -> tuple[list[UnfittedSignal], Rows]:
+    """Keep each person's best match only, once, so that no later step pays for the gallery."""
+    lean, values = list(signals), list(rows.outputs.values)
+    for s, signal in enumerate(signals):
+        if (m := signal.map).owners is not None:
+            lean[s] = replace(signal, map=replace(m, width=m.n_columns, owners=None))
+            if (x := values[s]) is not None:
+                values[s] = SignalMap(m.width, owners=m.owners).features(x)
+    if all(signal.map.owners is None for signal in signals):
+        return lean, rows
+    return lean, replace(rows, outputs=replace(rows.outputs, values=values))
 
 
 def _choose_terms(

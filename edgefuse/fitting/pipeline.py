@@ -21,7 +21,7 @@ from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
 from edgefuse.fitting.fingerprint import fingerprint
-from edgefuse.fitting.fuse import fit_fusion
+from edgefuse.fitting.fuse import FusionFit, fit_fusion
 from edgefuse.fitting.gathering import Recorded, as_in_the_field, joined
 from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.history import DEFAULT_HALF_LIFE_S, with_history
@@ -140,25 +140,7 @@ def calibrate(
             costs,
         )
         rules, warnings = fit_rules(field, fitted.fuser, fitted.held_out, plan)
-    for name, spec in config.signals.items():
-        if spec.traits.is_memory:
-            fitted.chosen[name] += f", half-life {spec.half_life_s:.3g} s"
-
-    summary = findings.summarise(
-        config, fitted, findings.raw_fuser(config, widths, setup.galleries)
-    )
-    warnings = [*whole.notes, *findings.doubts(config, rows, fitted, summary), *warnings]
-    name = ", ".join(Path(source).name for source in rows.source.split(", "))
-    counts = dict(zip(config.signals, rows.outputs.present.sum(axis=0).tolist(), strict=True))
-    report = FitReport(
-        len(rows),
-        name,
-        fitted.chosen,
-        tuple(warnings),
-        summary,
-        fingerprint(whole.outputs, config),
-        counts,
-    )
+    report = _report(replace(setup, config=config), whole, rows, fitted, warnings)
     parts = (setup.records, setup.references, setup.galleries)
     inputs = setup.survey.ranges(config, plan)
     health = fit_health(config, fitted.fuser, whole.outputs, whole.labels, inputs)
@@ -174,3 +156,24 @@ def calibrate(
         health=health,
     )
     return artifact, fitted.held_out.take(fitted.held_out.rows.is_real)
+
+
+def _report(
+    setup: Setup, whole: Rows, rows: Rows, fitted: FusionFit, warnings: list[str]
+) -> FitReport:
+    """`rows` are those of `whole` that have labels."""
+    config, chosen = setup.config, dict(fitted.chosen)
+    for name, spec in config.signals.items():
+        if spec.traits.is_memory:
+            chosen[name] += f", half-life {spec.half_life_s:.3g} s"
+    raw = findings.raw_fuser(config, setup.widths(whole.outputs), setup.galleries)
+    summary = findings.summarise(config, fitted, raw)
+    return FitReport(
+        len(rows),
+        ", ".join(Path(source).name for source in rows.source.split(", ")),
+        chosen,
+        (*whole.notes, *findings.doubts(config, rows, fitted, summary), *warnings),
+        summary,
+        fingerprint(whole.outputs, config),
+        dict(zip(config.signals, rows.outputs.present.sum(axis=0).tolist(), strict=True)),
+    )

@@ -21,7 +21,7 @@ from edgefuse.fusion.softmax import empty_scores
 
 N_FOLDS = 5
 _ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
-_MOST_REPEATS = 8
+_MOST_REPEATS, _MANY_CLASSES = 8, 4000
 _FEWEST_RUNS = 20  # to make folds of
 # Each optional column, and what stands in it for rows that come from a source without it.
 _BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
@@ -299,6 +299,11 @@ def worst_group(groups: np.ndarray, wrong: np.ndarray) -> tuple[str, float]:
     names, index = np.unique(groups, return_inverse=True)
     rates = np.bincount(index, wrong) / np.bincount(index)
     return str(names[rates.argmax()]), float(rates.max())
+
+
+def rows_within(n_values: int, n_classes: int, least: int) -> int:
+    """Return how many rows hold `n_values`; at `least` so many, but for thousands of classes."""
+    return max(n_values // n_classes, min(least, max(least * _MANY_CLASSES // n_classes, 200)))
 
 
 def random_sample(n_rows: int, most: int, seed: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from edgefuse.fitting.face_value import UnfittedSignal, build_fuser
 from edgefuse.fitting.loss import LogLoss
 from edgefuse.fitting.overlap import fit_overlap
 from edgefuse.fitting.regression import Regression
-from edgefuse.fitting.rows import Rows, SignalDropout, smoothed_log_prior
+from edgefuse.fitting.rows import Rows, SignalDropout, rows_within, smoothed_log_prior
 from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap
@@ -41,7 +41,7 @@ class PlainFit:
 
     def __post_init__(self) -> None:
         self.log_prior = smoothed_log_prior(self.rows, len(self.config.classes))
-        rows = self.rows.thinned(max(2000, _MOST_VALUES // len(self.log_prior)))
+        rows = self.rows.thinned(rows_within(_MOST_VALUES, len(self.log_prior), least=2000))
         self.calibrations = [
             calibrate(signal, form, rows, self.log_prior)
             for signal, form in zip(self.signals, self.forms, strict=True)
