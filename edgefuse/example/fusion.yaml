@@ -55,4 +55,4 @@ signals:
 
 decision:
   threshold: 0.9              # `act` at this confidence or above, otherwise `ask`
-  # max_error: 0.05           # in place of threshold: the share of `act` that may be wrong
+  # max_error: 0.1            # in place of threshold: the share of `act` that may be wrong

@@ -16,6 +16,7 @@ from edgefuse.errors import DataError
 from edgefuse.fitting.face_value import uncalibrated_fuser
 from edgefuse.fitting.fuse import FusionFit
 from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules import has_one_class
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.outputs import Outputs, any_in_row
@@ -118,6 +119,16 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
             f"{len(unseen)} of {n_classes} classes are true on no fit row: {listed(unseen, 10)}. "
             "They take the calibration that the others share, which nothing has tested on them."
         )
+    elif has_one_class(config, fit.held_out.rows):
+        warnings.append(
+            f"Every fit row is {config.classes[rows.labels[0]]!r}, so nothing shows what the "
+            "outputs mean, and it always asks. Add rows of another class."
+        )
+    elif unseen == [config.unknown] and not fit.held_out.rows.is_real.all():
+        warnings.append(
+            f"No fit rows for {config.unknown!r}, so strangers were made up from how the enrolled "
+            "match each other. With 30 real ones it would ask less."
+        )
     elif unseen:
         warnings.append(
             f"No fit rows for {len(unseen)} of {n_classes} classes: {listed(unseen, 10)}. They can "
@@ -129,6 +140,10 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
         if not rows.outputs.present[:, s].any():
             warnings.append(
                 f"The signal {name!r} is missing on every fit row, so it carries no weight."
+            )
+        elif (n_rows := rows.outputs.present[:, s].sum()) < _ENOUGH_ROWS / 2 <= len(rows) / 2:
+            warnings.append(
+                f"The signal {name!r} has only {n_rows} labelled rows, so its calibration is rough."
             )
         elif row is None or row.accuracy_before is None or not spec.traits.holds_prior:
             continue

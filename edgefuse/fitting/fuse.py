@@ -111,7 +111,7 @@ def fit_fusion(
             "offset": terms.offset,
             "trust": trust,
             "cap": cap,
-            "floor": min(unseen, 1 - cap) / (4 * n_classes) if n_classes > 2 else 0.0,
+            "floor": min(unseen, 1 - cap) / (10 * n_classes) if n_classes > 2 else 0.0,
         }
         if has_final:
             pool["offset"] = bias / scale + (0 if terms.offset is None else terms.offset)

@@ -22,7 +22,7 @@ from edgefuse.fusion.softmax import empty_scores
 N_FOLDS = 5
 _ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
 _MOST_REPEATS, _MANY_CLASSES = 8, 4000
-_FEWEST_RUNS = 20  # to make folds of
+_RUNS_PER_CLASS = 2 * N_FOLDS
 # Each optional column, and what stands in it for rows that come from a source without it.
 _BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
 _BLANKS |= {
@@ -141,7 +141,7 @@ class Rows:
             find_runs(rows.outputs, rows.main_class, rows.order),
             group_indexes(rows.group),
         )
-        if cluster is None and run is not None and run.max() >= _FEWEST_RUNS:
+        if cluster is None and run is not None and _can_be_folds(run, rows.main_class):
             cluster = run
         return replace(rows, weights=weights.astype(np.float32), run=run, cluster=cluster)
 
@@ -276,6 +276,12 @@ class SignalDropout(NamedTuple):
         copies = rows.take(self.rows)
         outputs = copies.outputs.only(self.keep)
         return replace(copies, outputs=outputs, weights=copies.weights * self.weights)
+
+
+def _can_be_folds(run: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether nearly every row's class has enough runs that no fold would take most of it."""
+    pairs = np.unique(labels * (run.max() + 1) + run)
+    return bool(np.mean(np.bincount(pairs // (run.max() + 1))[labels] >= _RUNS_PER_CLASS) >= 0.95)
 
 
 def effective_weights(weights: np.ndarray) -> np.ndarray:

@@ -42,7 +42,8 @@ class RowRule:
             top = scores.item(best)
             confidence = share = shares.item(best)
             if self._floor and share < self._surely_capped:
-                confidence /= float(np.maximum(shares, self._floor).sum())
+                least = self._floor * min((1 - share) / (1 - self._cap), 1)
+                confidence /= float(np.maximum(shares, least).sum())
         else:
             values = scores.tolist()
             ranked = sorted(values)
@@ -52,6 +53,8 @@ class RowRule:
             total = sum(powers)
             confidence = share = powers[-1] / total
             if powers[0] < (least := self._floor * total) and share < self._surely_capped:
+                if share > self._cap:
+                    least *= (1 - share) / (1 - self._cap)
                 n_raised = bisect(powers, least)
                 confidence = powers[-1] / (n_raised * least + sum(powers[n_raised:]))
         label, worthwhile = best, True

@@ -61,7 +61,10 @@ def capped_softmax(
     """
     powers = _powers(scores)
     if floor:
-        powers = np.maximum(powers, floor * row_sums(powers), out=powers)
+        total = row_sums(powers)
+        # The cap is about to raise the rest, whose order a higher floor would wipe out.
+        least = floor * np.minimum(total, _rest(powers, total) / (1 - cap))
+        powers = np.maximum(powers, least, out=powers)
     total, highest = row_sums(powers), at_most(cap) if powers.dtype == np.float32 else cap
     if type(powers) is np.ndarray and (powers.ndim == 1 or powers.shape[1] > FEW_CLASSES):
         # Long rows are cheap to pick out, so only those that may pass the cap are worked on.
@@ -104,10 +107,13 @@ def at_most(value: float) -> np.float32:
     return nearest if float(nearest) <= value else np.nextafter(nearest, np.float32(-np.inf))
 
 
-def _capped(powers: np.ndarray, total: np.ndarray | float, cap: float) -> np.ndarray:
+def _rest(powers: np.ndarray, total: np.ndarray | float) -> np.ndarray:
     # Only a class with over half can pass the cap. Summing the rest apart keeps their precision.
-    rest = row_sums(powers * (powers <= 0.5 * total))
-    powers *= np.maximum(1 / total, (1 - cap) / rest)
+    return row_sums(powers * (powers <= 0.5 * total))
+
+
+def _capped(powers: np.ndarray, total: np.ndarray | float, cap: float) -> np.ndarray:
+    powers *= np.maximum(1 / total, (1 - cap) / _rest(powers, total))
     return powers
 
 

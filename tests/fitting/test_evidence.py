@@ -39,7 +39,7 @@ def test_no_class_is_ruled_out_beyond_the_rows(n_classes, n_rows):
     config, data = problem(n_rows, 2, n_classes, strength=7)
     runtime, odd = runtime_of(config, data), {n: data[n][:20] for n in config["signals"]}
     found = runtime.decide_batch(odd).probabilities
-    assert found.min() > 0.2 / (n_rows * n_classes)
+    assert found.min() > 0.08 / (n_rows * n_classes)
     np.testing.assert_allclose(found.sum(axis=1), 1, atol=1e-5)
     one = runtime.decide({n: x[0] for n, x in odd.items()})
     np.testing.assert_allclose(one.probabilities, found[0], rtol=1e-3)

@@ -189,3 +189,10 @@ def test_warnings_reach_python():
     with pytest.warns(edgefuse.FitWarning, match="Only 40 labelled rows") as found:
         edgefuse.fit(*problem(40))
     assert found[0].filename == __file__
+
+
+def test_folds_of_runs_never_take_a_whole_class():
+    data = simulated.ungrouped(simulated.events(24, 10, 0))
+    rows = rows_of({n: x[np.argsort(data["label"], kind="stable")] for n, x in data.items()})
+    assert rows.run is not None
+    assert all(np.bincount(rows.labels[own], minlength=3).min() > 0 for own, _ in rows.splits)
