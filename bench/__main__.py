@@ -10,6 +10,7 @@ from edgefuse.profiling.run import library_versions
 
 NAMES = ("decide", "fitting", "interfaces", "models", "quality", "rules", "drift", "endurance")
 NAMES += ("several_labels", "health", "sources", "tuning", "evaluation", "media", "pretrained")
+NAMES += ("promises", "refit")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {unknown.pop()!r}; choose from {', '.join(NAMES)}")
