@@ -173,8 +173,8 @@ class Artifact:
     def enrolled_examples(self, name: str) -> np.ndarray:
         """Return bool (examples,): those of a gallery that may have come from `enroll`."""
         gallery = self.galleries[name]
-        if gallery.n_enrolled is None:
-            return np.full(len(gallery.classes), self.enrolled_from is not None)
+        if gallery.n_enrolled < 0:  # version 1, whose `recalibrate` forgot `enrolled_from`
+            return np.full(len(gallery.classes), bool(self.enrolled_from or self.corrections))
         return np.arange(len(gallery.classes))[::-1] < gallery.n_enrolled
 
     def correction(self, site: str, task: str) -> Correction | None:

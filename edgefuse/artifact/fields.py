@@ -83,7 +83,7 @@ ADDED_IN_2: dict[str, Any] = {
     "Rule.visit_looks": 1,
     "Rule.visit_confidence": 0.0,
     "Fuser.floor": 0.0,
-    "Gallery.n_enrolled": None,
+    "Gallery.n_enrolled": -1,
     "FitReport.signal_rows": {},
     "FitReport.refit_of": None,
     "ExitPlan.multi_label": False,

@@ -20,6 +20,7 @@ from edgefuse.fusion.rule import ACT, NEVER, DecisionPolicy, Rule, set_ids
 from edgefuse.fusion.softmax import softmax
 
 _FEW_SIGNALS, _MOST_SEEN_SETS = 6, 256
+_ROWS_PER_GROUP = 30  # with fewer, the worst group is only the unluckiest
 
 
 @dataclass
@@ -186,7 +187,7 @@ def _summary(plain: Rule, usual: _Certified, site: str, n_kept: int, n_sets: int
     if (acted := usual.acted & own).any():
         text += f"The usual set acts on {acted.sum() / own.sum():.1%} of held-out rows, "
         text += f"{usual.wrong[acted].mean():.1%} of them wrongly"
-        if rows.group is not None:
+        if rows.group is not None and len(rows) >= _ROWS_PER_GROUP * len(np.unique(rows.group)):
             name, rate = worst_group(rows.group[acted], usual.wrong[acted])
             text += f" (worst group: {name!r}, {rate:.1%})"
         text += ". "

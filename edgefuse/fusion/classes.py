@@ -51,7 +51,7 @@ def with_examples(
         enlarged[s] = Gallery(
             np.vstack((old.vectors, added.vectors)),
             np.append(old.classes, added.classes),
-            None if old.n_enrolled is None else old.n_enrolled + len(embeddings),
+            old.n_enrolled + len(embeddings) if old.n_enrolled >= 0 else -1,
         )
         maps[s] = comparing(maps[s], enlarged[s], fuser.n_classes)
     return compact(replace(fuser, maps=tuple(maps))), enlarged
@@ -68,7 +68,9 @@ def without_class(
         if not kept.any():
             raise DataError("that is the last class in a gallery. Enrol another one first.")
         classes = gallery.classes[kept]
-        n_enrolled = gallery.n_enrolled and int(kept[-gallery.n_enrolled :].sum())
+        n_enrolled = gallery.n_enrolled
+        if n_enrolled > 0:
+            n_enrolled = int(kept[-n_enrolled:].sum())
         remaining[s] = Gallery(gallery.vectors[kept], classes - (classes > index), n_enrolled)
         maps[s] = comparing(maps[s], remaining[s], shrunk.n_classes)
     return compact(replace(shrunk, maps=tuple(maps))), remaining

@@ -20,12 +20,12 @@ class Gallery:
     ----------
     vectors : float32 (enrolled, dimensions), each of length 1
     classes : int (enrolled,), the class of each
-    n_enrolled : how many, at the end, came from `enroll` and not the config; None if unknown
+    n_enrolled : how many, at the end, came from `enroll` and not the config; -1 if unknown
     """
 
     vectors: np.ndarray
     classes: np.ndarray
-    n_enrolled: int | None = 0
+    n_enrolled: int = 0
 
     def similarity(self, embeddings: np.ndarray) -> np.ndarray:
         """Return cosines (..., enrolled) for embeddings (..., dimensions); NaN for a zero one.

@@ -1,5 +1,7 @@
 """Changing one part and keeping the rest."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import yaml
@@ -104,6 +106,14 @@ def test_enrolled_people_stay_and_removed_ones_stay_out(tmp_path):
     for artifact in (path, edgefuse.fit(*arguments, callers(100, 1, "guest"), from_=path)):
         assert edgefuse.load(artifact).classes == ("bo", "cy", "di", "stranger", "guest")
         assert min(lets_in(artifact, 7, "guest"), lets_in(artifact, 1, "bo")) > 0.8
+
+
+def test_a_version_1_artifact_knows_who_may_have_been_enrolled():
+    files = (Path(__file__).parents[1] / "formats/v1").glob("*.efz")
+    found = [
+        one for one in map(edgefuse.Artifact.read, files) if one.galleries and one.enrolled_from
+    ]
+    assert found and all(one.config.classes[-1] in one.enrolled for one in found)
 
 
 def test_people_who_cannot_be_kept_are_named(tmp_path):
