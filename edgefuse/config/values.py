@@ -11,6 +11,7 @@ import numpy as np
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "unavailable"})
 # Where a number or a truth value is due. As a category, these two may be real values.
 NO_READING_WORDS = MISSING_WORDS | {"unknown", "none"}
+_SLOTS, _GOLDEN = 2**14, 2_654_435_761  # for Knuth's multiplicative hash
 TRUTH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on", "t", "y"), True),
     **dict.fromkeys(("0", "false", "no", "off", "f", "n"), False),
@@ -61,5 +62,23 @@ def category_keys(values: np.ndarray) -> np.ndarray:
     """Apply `category_key` to an array (rows,), once per distinct value."""
     if values.dtype == object:
         return np.array([category_key(value) for value in values], str)
-    distinct, index = np.unique(values, return_inverse=True)
-    return np.array([category_key(value) for value in distinct], str)[index]
+    distinct, index = factorised(values)
+    return np.array([category_key(value) for value in distinct], str).take(index)
+
+
+def factorised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct values of (rows,) in no order, and each row's index among them.
+
+    Sorting text is slow, so it is hashed, and sorted only if two values share a slot.
+    """
+    if values.dtype.kind == "U" and len(values) > _SLOTS // 16:
+        letters = np.ascontiguousarray(values).view(np.uint32).reshape(len(values), -1)
+        weights = np.cumprod(np.full(letters.shape[1], _GOLDEN), dtype=np.uint32)
+        slots = (np.einsum("rl,l->r", letters, weights) // (2**32 // _SLOTS)).astype(np.intp)
+        holders = np.full(_SLOTS, -1)
+        holders[slots] = np.arange(len(values))
+        is_taken = holders >= 0
+        distinct, index = values[holders[is_taken]], (is_taken.cumsum() - 1).take(slots)
+        if distinct.take(index).tobytes() == letters.tobytes():
+            return distinct, index
+    return np.unique(values, return_inverse=True)

@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
 
 import numpy as np
 
-from edgefuse.config.values import TRUTH_WORDS, as_truths
+from edgefuse.config.values import TRUTH_WORDS, as_truths, factorised
 from edgefuse.fusion.arrays import rows_of
 from edgefuse.fusion.curves import Curves, value_curves
 from edgefuse.fusion.screen import Screen
@@ -117,8 +116,9 @@ class SignalMap:
             return x
         if self.period is not None:
             return self.look_up(cycle_positions(x, self.period))
-        found = map(self._index.get, x.tolist(), repeat(len(self.table)))
-        return self.look_up(np.fromiter(found, np.intp, len(x)))
+        keys, index = factorised(x)
+        found = [self._index.get(key, len(self.table)) for key in keys.tolist()]
+        return self.look_up(np.array(found, np.intp).take(index))
 
     def look_up(self, place: np.ndarray) -> np.ndarray:
         """Return the table's rows for indexes (rows,), or for places from 0 to 1 on its cycle."""
@@ -219,6 +219,5 @@ def cycle_positions(keys: np.ndarray, period: float) -> np.ndarray:
         except ValueError:
             return math.nan
 
-    texts = keys.tolist()
-    positions = {key: position(key) for key in set(texts)}
-    return np.array([positions[key] for key in texts])
+    distinct, index = factorised(keys)
+    return np.array([*map(position, distinct.tolist())]).take(index)

@@ -44,10 +44,9 @@ class OutputRange:
 
     def outside(self, x: np.ndarray) -> np.ndarray:
         """Return the indexes of the rows of `x` (rows, width) that leave the `box`."""
-        box = self.box(x.shape[1])
-        low, high = box if self.first_is_zero else box[:, 0]
+        low, high = self.box(x.shape[1])[:, -1]
         flat = x.ravel("K")
-        if not len(x) or (not self.first_is_zero and low <= flat.min() and flat.max() <= high):
+        if not len(x) or (low <= np.fmin.reduce(flat) and np.fmax.reduce(flat) <= high):
             return np.zeros(0, np.intp)
         return np.unique(np.flatnonzero((x < low) | (x > high)) // x.shape[1])
 

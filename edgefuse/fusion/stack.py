@@ -97,7 +97,10 @@ class Stack:
             return weigh_by_row
         weights = self._gated(gates)
         if not (self._steps or apart or self.is_diagonal) and isinstance(part := self.part, int):
-            return lambda inputs: inputs[part] @ weights[0]
+            matrix, scale = weights[0], weights.flat[0]
+            if np.array_equal(matrix, scale * np.eye(matrix.shape[1], dtype=np.float32)):
+                return lambda inputs: inputs[part] * scale  # a temperature: twice as fast
+            return lambda inputs: inputs[part] @ matrix
         return lambda inputs: _weigh(features(inputs), weights, apart)
 
     def linear_form(self, gates: Sequence[np.ndarray]) -> tuple[Run, np.ndarray, Any]:

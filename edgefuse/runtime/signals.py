@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.config.spec import OUTPUT_SUFFIX, QUALITY_SUFFIX, Config
-from edgefuse.config.values import category_key, category_keys
+from edgefuse.config.values import category_key, category_keys, factorised
 from edgefuse.errors import ModelError, ReadingError
 from edgefuse.fusion import reasons
 from edgefuse.fusion.gallery import Gallery
@@ -260,7 +260,7 @@ class CategorySignal(Signal):
         keys = category_keys(column.reshape(-1))
         if self.spec.range is None and self.spec.missing_value is None:
             return keys, {}
-        distinct, index = np.unique(keys, return_inverse=True)
+        distinct, index = factorised(keys)
         found = np.array([self._refusal(key) or "" for key in distinct.tolist()], str)[index]
         keys[found != ""] = ""
         return keys, {reasons.OUT_OF_RANGE: found == reasons.OUT_OF_RANGE}
