@@ -127,12 +127,11 @@ def runtime_with(kind, calibrator, extra, folder):
 
 
 def _kind_rows(folder):
-    def calls(*form):
-        runtime, data = runtime_with(*form, folder)
+    def calls(runtime, data, time):
         readings = {name: x for name, x in data.items() if name != "time"}
-        return one_by_one(runtime.decide, readings), lambda: runtime.decide_batch(data)
+        return one_by_one(runtime.decide, readings), lambda: runtime.decide_batch(readings | time)
 
-    plain = calls("logits", "temperature", {})
+    plain = runtime_with("logits", "temperature", {}, folder)
     for name, *form in (
         ("probabilities", "probabilities", "auto", {}),
         ("curves", "logits", "isotonic", {}),
@@ -141,7 +140,10 @@ def _kind_rows(folder):
         ("history", "history", "auto", {}),
         ("the linear pool", "logits", "auto", {"fusion": {"pool": "linear"}}),
     ):
-        pairs = [race(own, base) for own, base in zip(calls(*form), plain, strict=True)]
+        runtime, data = runtime_with(*form, folder)
+        # A `time` column also turns on the watch, so the plain sum gets it too.
+        time = {"time": data["time"]} if "time" in data else {}
+        pairs = map(race, calls(runtime, data, time), calls(*plain, time))
         yield name, *(cell for own, base in pairs for cell in (duration(own), f"{own / base:.1f}x"))
 
 

@@ -125,7 +125,8 @@ class Fuser:
         """Yield some rows and their log-odds, and mark their signals in `used` (rows, signals)."""
         program = self.program(outputs.given)
         for_all = cache(lambda: program.log_odds(np.ones(len(program.signals), np.float32)))
-        step = max(16, _BLOCK_VALUES // max(self.n_classes, *(m.n_inputs for m in self.maps)))
+        width = self.n_classes * (1 if self.is_linear else len(self.maps))
+        step = max(16, _BLOCK_VALUES // max(width, *(m.n_inputs for m in self.maps)))
         used[:, program.signals] = True
         is_whole = outputs.quality is None
         for start in range(0, outputs.n_rows, step):

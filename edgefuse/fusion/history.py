@@ -64,7 +64,6 @@ class History:
 
         `informed` (rows,) marks the rows on which some other signal was present.
         """
-        evidence = np.full(probabilities.shape, np.nan, np.float32)
         group = (
             np.zeros(len(time_s)) if groups is None else np.unique(groups, return_inverse=True)[1]
         )
@@ -72,22 +71,26 @@ class History:
         order = order[np.isfinite(time_s[order])]
         told = informed[order]
         if not told.any():
-            return evidence
+            return np.full(probabilities.shape, np.nan, np.float32)
         last = np.cumsum(told) - told - 1  # which of the informed rows came before each row
         before = order[told][last]
         age_s = time_s[order] - time_s[before]
         is_known = (last >= 0) & (group[before] == group[order]) & (age_s <= self._max_age_s)
         half_lives = np.where(is_known, age_s, np.inf) / self._half_life_s
-        kept = (0.5**half_lives).astype(np.float32)[:, None]
+        kept = (0.5**half_lives).astype(np.float32)
 
         # The running mean by doubling: each pass reaches twice as far back, until all has faded.
-        carried, mean, reach = kept[told], (1 - kept[told]) * probabilities[order[told]], 1
-        while reach < len(mean) and carried.max() > _FADED:
-            mean[reach:] += carried[reach:] * mean[:-reach]
+        carried, reach = kept[told], 1
+        mean = (1 - carried) * probabilities.T.take(order[told], axis=1)  # (classes, rows)
+        while reach < len(carried) and carried.max() > _FADED:
+            mean[:, reach:] += carried[reach:] * mean[:, :-reach]
             carried[reach:] *= carried[:-reach]
             reach *= 2
-        evidence[order[is_known]] = self._evidence(kept[is_known], mean[last[is_known]])
-        return evidence
+        evidence = self._evidence(kept[:, None], mean.take(last, axis=1).T).T
+        evidence[:, ~is_known] = np.nan
+        place = np.full(len(time_s), 0)  # the first in time has no past, like a row with no time
+        place[order] = np.arange(len(order))
+        return evidence.take(place, axis=1).T
 
     def _evidence(self, kept: np.ndarray | float, mean: np.ndarray) -> np.ndarray:
         faded = kept * mean + (1 - kept) * self._prior

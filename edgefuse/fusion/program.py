@@ -20,6 +20,7 @@ from typing import Protocol
 
 import numpy as np
 
+from edgefuse.fusion.arrays import side_by_side
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.pooling import Confinement, LinearPool, Subset, trust_cues, trust_factors
 from edgefuse.fusion.screen import any_fault
@@ -201,7 +202,7 @@ class Program:
         bias = sum(g[..., None] * offsets for g, offsets in zip(gates, self._offsets, strict=False))
         if len(weighers) == 1:
             return lambda inputs: weighers[0](inputs) + bias
-        return lambda inputs: np.concatenate([weigh(inputs) for weigh in weighers], axis=-2) + bias
+        return lambda inputs: side_by_side([weigh(inputs) for weigh in weighers]) + bias
 
     def _confined(self, added: np.ndarray, present: np.ndarray, alone: bool = False) -> np.ndarray:
         for confinement in self._confinements:

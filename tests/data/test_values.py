@@ -8,6 +8,7 @@ import pytest
 
 import edgefuse
 from edgefuse.config.loading import load_config
+from edgefuse.config.values import category_keys
 from edgefuse.data import read_data, read_stream
 
 
@@ -88,3 +89,10 @@ def test_a_yes_or_no_category_is_known_in_any_spelling(fitted):
     words = ["ON", "yes", True, "OFF", "No", 0]
     assert [runtime.decide({"door": word}).label for word in words] == ["in"] * 3 + ["out"] * 3
     assert list(runtime.decide_batch({"door": words}).labels) == ["in"] * 3 + ["out"] * 3
+
+
+@pytest.mark.parametrize("n_distinct", [1, 24, 3000])  # the last cannot but share slots
+def test_many_category_values_each_keep_their_own_key(n_distinct):
+    numbers = np.random.default_rng(0).integers(n_distinct, size=6000)
+    keys = category_keys(np.char.add("Room ", numbers.astype(str))[::-1])
+    assert keys.tolist() == [f"room {n}" for n in numbers[::-1]]
