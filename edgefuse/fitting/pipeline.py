@@ -121,7 +121,8 @@ def calibrate(
     if config.has_history:
         alone = fit_fuser(config, signals, rows, partial(progress, "fitting without history"))
         config, whole = with_history(config, whole, alone.fuser, alone.held_out)
-        rows = whole.labelled()
+        # History always repeats itself, which says nothing about whether the rows do.
+        rows = replace(rows, outputs=whole.outputs.take(whole.has_label))
     every = with_strangers(config, setup.galleries, rows, 1 / len(config.classes))
     every_row |= bool(config.fusion.early_exit) or every is not rows
     every_row |= any(spec.has_promise for spec in task_specs(config).values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -160,10 +160,11 @@ class Rows:
 
     @property
     def streams(self) -> np.ndarray | None:
-        """Shared by the rows that have one `history`: those of a group, within one source."""
-        if self.part is None or self.group is None:
-            return self.group if self.part is None else self.part.astype(str)
-        return np.char.add(np.char.add(self.part.astype(str), ":"), self.group)
+        """Shared by the rows that have one `history`: a group's, in one file or one site's log."""
+        keys = [x.astype(str) for x in (self.part, self.group) if x is not None]
+        if self.site is not None and self.as_it_comes is not None:
+            keys.append(np.where(self.as_it_comes, self.site, ""))
+        return reduce(lambda a, b: np.char.add(np.char.add(a, ":"), b), keys) if keys else None
 
     @property
     def is_real(self) -> np.ndarray:

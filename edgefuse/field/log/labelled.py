@@ -112,7 +112,6 @@ class RowReader:
         labels = self._labels(entries, weights > 0)
         skipped = entries.is_missing(reasons.SKIPPED).T
         was_skipped = dict(zip(logged.config.signals, skipped, strict=True))
-        group = stream.site if config.has_history else ""
         times = zip(entries.extras, stream.time[keep], strict=True)
         is_outdated = {name: not self._is_same(logged, name) for name in config.signals}
         for name in logged.signatures.keys() & is_outdated.keys():
@@ -121,7 +120,7 @@ class RowReader:
             self._outputs(entries, labels, is_outdated),
             labels,
             weights,
-            group=np.array([extra.get("group", group) for extra in entries.extras], str),
+            group=np.array([extra.get("group", "") for extra in entries.extras], str),
             site=np.full(len(entries), stream.site),
             task=np.full(len(entries), stream.task),
             time=np.array([extra.get("time", time_s) for extra, time_s in times], float),
