@@ -51,7 +51,7 @@ def fit(
     with open_setup(loaded, folder, columns, old) as setup:
         notes: list[str] = []
         if old is not None:
-            carried = refit.carried_people(_uncalibrated(setup), old)
+            carried = refit.carried_people(replace(_uncalibrated(setup), config=setup.config), old)
             setup.config, setup.galleries, notes = carried
         files = (setup.rows_of(dataset, progress, cache_dir) for dataset in datasets)
         parts = [refit.relabelled(rows, read_as, setup.config) for rows in files]

@@ -183,3 +183,13 @@ def test_rows_that_cannot_be_used_are_counted(tmp_path):
     assert "a.db has no labelled rows" in said
     with pytest.raises(edgefuse.DataError, match="given twice"):
         edgefuse.fit(config, path, str(path))
+
+
+def test_history_is_fitted_afresh_and_does_not_pass_for_repeated_rows():
+    config, rows = problem(300, 1)
+    config["signals"]["past"], config["decision"] = {"kind": "history"}, {"max_error": 0.2}
+    rows["time"] = 60.0 * np.arange(300)
+    old = edgefuse.fit(config, rows)
+    new = edgefuse.fit(config, rows, from_=old)
+    assert new.config.signals["past"].half_life_s >= 60
+    assert "repeat each other" not in new.rules[""].summary
