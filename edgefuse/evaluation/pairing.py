@@ -37,6 +37,11 @@ class Pair:
             )
         classes = tuple(dict.fromkeys((*new.classes, *old.classes)))
         before, after = (Trial.read(runtime, source, progress, classes) for runtime in (old, new))
+        if len(before.rows) != len(after.rows):  # a log, of which only one needs the history
+            raise DataError(
+                f"{after.rows.source}: the two artifacts need different rows of this log. Compare "
+                "them on a file of labelled rows."
+            )
         index = {name: k for k, name in enumerate(classes)}
         moved = np.array([*(index[name] for name in old.classes), -1])  # and -1 stays -1
         old_truth, truth = _shared(before.truth, after.truth, moved)

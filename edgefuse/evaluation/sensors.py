@@ -105,7 +105,7 @@ def _mishaps(trial: Trial, runtime: Runtime | None) -> Iterator[tuple[str, str, 
     outputs = trial.rows.outputs
     for reading in trial.artifact.config.readings:
         takers = _takers(trial, reading)
-        if not outputs.present[:, takers].any():
+        if not outputs.present[:, takers][trial.rows.has_label].any():
             continue
         yield reading, ABSENT, _replayed(trial, outputs.only(~takers))
         for fault in () if trial.is_log else FAULTS:
@@ -124,7 +124,7 @@ def _with_fault(trial: Trial, runtime: Runtime | None, reading: str, fault: str)
     column = None if runtime is None or data is None else data.columns.get(reading)
     if fault in ("frozen", "shuffled"):
         # Drawn by weight, so that a broken sensor does not report an enriched file's mix.
-        chances = np.bincount(trial.truth.rows, trial.truth.weights)
+        chances = np.bincount(trial.truth.rows, trial.truth.weights, outputs.n_rows)
         chances *= any_in_row(outputs.present[:, takers])
         donors = rng.choice(outputs.n_rows, outputs.n_rows, p=chances / chances.sum())
         donors = np.full_like(donors, donors[0]) if fault == "frozen" else donors

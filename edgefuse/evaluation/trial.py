@@ -125,6 +125,10 @@ class Trial:
                 "These are the log's reviewed decisions, each standing for those like it. Actions "
                 "are among them only if they were spot-checked, or nearly all reviewed."
             )
+        if self.rows.skipped is not None and self.rows.skipped.any():
+            notes.append(
+                "Early exit ran some signals only on hard rows, which makes them look weak."
+            )
         if unrecorded := [n for n in self.artifact.config.checks if n not in self._columns]:
             notes.append(f"The rows do not record {listed(unrecorded)}, which is taken as passed.")
         return notes

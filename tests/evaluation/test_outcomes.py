@@ -12,6 +12,7 @@ import edgefuse
 from tests.evaluation.helpers import FINDINGS, LINE, finding_rows, line_rows
 from tests.field.helpers import everyone, live
 from tests.helpers import problem
+from tests.model_makers import onnx_dense
 
 
 @pytest.fixture(scope="module")
@@ -156,3 +157,26 @@ def test_broken_sensors_beside_absent_ones():
     for fault in ("frozen", "shuffled"):
         assert states[fault].noticed > 0.7 and unwatched[fault].noticed < 0.05
         assert states[fault].log_loss < unwatched[fault].log_loss
+
+
+def test_a_fault_reaches_a_model_as_it_would_live(tmp_path):
+    path = onnx_dense(tmp_path / "m.onnx", np.eye(4, dtype=np.float32))
+    config, rows = problem(600)
+    config["signals"]["s0"]["model"] = str(path)
+    artifact, test = edgefuse.fit(config, rows), problem(300, seed=1)[1]
+    test["time"] = np.arange(300.0)
+    states = edgefuse.evaluate(artifact, test).sensors["s0"]
+    for fault, factor in (("zero", 0), ("x10", 10)):
+        batch = edgefuse.load(artifact).decide_batch(test | {"s0": test["s0"] * factor})
+        assert states[fault].acted == approx((batch.actions == "act").mean())
+        assert states[fault].log_loss == approx(
+            edgefuse.metrics.log_loss(batch.probabilities, test["label"])
+        )
+
+
+def test_rows_that_test_nothing_get_no_good_verdict(line):
+    result = edgefuse.evaluate(line, line_rows(300, 0, 1))
+    assert "no row of 'defect'" in result.verdict[0] and not result.trustworthy
+    rows = line_rows(300, 0.3, 1)
+    result = edgefuse.evaluate(line, rows | {n: rows[n] * np.nan for n in LINE["signals"]})
+    assert "abstains on 100%" in result.verdict[0] and not result.trustworthy
