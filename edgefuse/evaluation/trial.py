@@ -197,7 +197,8 @@ class Trial:
             return f"{datetime.fromtimestamp(self.rows.time[row], timezone.utc):%Y-%m-%d %X} UTC"
         cells = (column[row] for column in self._columns.values() if column.dtype == object)
         file = next((f" ({cell.name})" for cell in cells if isinstance(cell, Path)), "")
-        return self.data.where(row).removeprefix(f"{self.data.source}, ") + file
+        place = self.data.where(row).removeprefix(f"{self.data.source}, ")
+        return place if self.data.unit == "file" else place + file
 
     def _one(self, signal: int) -> np.ndarray:
         return np.arange(len(self._is_memory)) == signal

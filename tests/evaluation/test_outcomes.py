@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import sklearn.metrics
+from PIL import Image
 from pytest import approx
 from scipy.stats import binomtest
 
@@ -12,6 +13,7 @@ import edgefuse
 from tests.evaluation.helpers import FINDINGS, LINE, finding_rows, line_rows
 from tests.field.helpers import everyone, live
 from tests.helpers import problem
+from tests.media.makers import BLUE, GREEN, RED, frame_with, mean_colour, quadrant_detector
 from tests.model_makers import onnx_dense
 
 
@@ -180,3 +182,20 @@ def test_rows_that_test_nothing_get_no_good_verdict(line):
     rows = line_rows(300, 0.3, 1)
     result = edgefuse.evaluate(line, rows | {n: rows[n] * np.nan for n in LINE["signals"]})
     assert "abstains on 100%" in result.verdict[0] and not result.trustworthy
+
+
+def test_a_chain_on_a_folder_of_pictures(tmp_path):
+    crop = {"model": quadrant_detector(tmp_path / "finder.onnx"), "cost": {"ms": 10}}
+    signal = {"model": mean_colour(tmp_path / "colour.onnx"), "kind": "logits", "crop": crop}
+    signal |= {"input": {"std": 51}, "cost": {"ms": 2}}
+    for name, colour in {"red": RED, "green": GREEN, "blue": BLUE}.items():
+        (folder := tmp_path / "rows" / name).mkdir(parents=True)
+        for i in range(8):
+            Image.fromarray(frame_with(colour, i % 4, (32, 32))).save(folder / f"{i}.png")
+    config = {"classes": ["red", "green", "blue"], "signals": {"frame": signal}}
+    artifact = edgefuse.fit(config, tmp_path / "rows")
+    Image.fromarray(frame_with(RED, 0, (32, 32))).save(folder / "odd.png")
+    result = edgefuse.evaluate(artifact, tmp_path / "rows")
+    assert len(result.mistakes) == 1 and result.mistakes[0].row.count("odd.png") == 1
+    assert list(result.sensors["frame"]) == ["working", "absent", "frozen", "shuffled"]
+    assert (result.lift["frame"].ms, result.lift["frame"].ms_change) == approx((12, -12))
