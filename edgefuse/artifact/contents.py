@@ -221,12 +221,17 @@ class Artifact:
             "warnings": list(report.warnings),
         }
 
-    def save(self, path: str | os.PathLike[str], *, embed_models: bool = False) -> Path:
-        """Write the file by rename. Models are named relative to it, unless embedded."""
+    def save(
+        self, path: str | os.PathLike[str], *, embed_models: bool = False, force: bool = False
+    ) -> Path:
+        """Write the file by rename. Models are named relative to it, unless embedded.
+
+        Without `force`, it will not write over people whom `enroll` added and that it lacks.
+        """
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"expected a path to save to, not a {type(path).__name__}.")
         target = Path(path).resolve()
-        if self.galleries and target.is_file():
+        if self.galleries and target.is_file() and not force:
             self._keep_people(target)
         manifest, arrays = self._plain()
         members: dict[str, container.Stored] = {}

@@ -77,7 +77,7 @@ class Answers:
                         f"{self._path.name} has changed since that example was enrolled. "
                         "Use `edgefuse enroll --remove`."
                     )
-                before.save(self._path)
+                before.save(self._path, force=True)
                 del self._enrolments[id]
             withdraw_outcome(self._log, id)
             self._answered.remove(id)
