@@ -114,7 +114,12 @@ def doubts(config: Config, rows: Rows, fit: FusionFit, summary: Sequence[Summary
         )
     counts = rows.class_counts(n_classes)
     unseen = [config.classes[k] for k in np.flatnonzero(counts == 0)]
-    if unseen and config.multi_label:
+    if config.multi_label and has_one_class(config, rows):
+        warnings.append(
+            f"Every class is {'false' if unseen else 'true'} on every fit row, so nothing shows "
+            "what the outputs mean, and it always asks. Add rows of the other kind."
+        )
+    elif unseen and config.multi_label:
         warnings.append(
             f"{len(unseen)} of {n_classes} classes are true on no fit row: {listed(unseen, 10)}. "
             "They take the calibration that the others share, which nothing has tested on them."

@@ -274,3 +274,12 @@ def test_a_voice_is_enrolled_beside_the_others_and_survives_a_refit(tmp_path):
         runtime = edgefuse.load(artifact.save(tmp_path / "a.efz"), watch=False)
         decision = runtime.decide({"x": voices[0] + voices[4]})
         assert (decision.labels, decision.action) == (["cat", "bat"], "act")
+
+
+@pytest.mark.parametrize("kind", ["logits", "scores"])
+def test_one_wild_reading_does_not_spoil_a_calibration(kind):
+    rows, test = rows_of(300), rows_of(2000, seed=1)
+    rows["a"][7] = -9999
+    assert loss_on(runtime_of(config_of({"a": kind}), rows), test, "a") < 1.08 * best_loss(
+        test, "a"
+    )

@@ -16,7 +16,8 @@ from edgefuse.fusion.maps import SignalMap
 
 _LEAST_ZERO, _MOST_ZERO = 1e-7, 0.1  # the first is about the step of a float32 below 1
 _KNOTS = (0.2, 0.5, 0.8)  # quantiles, with positives and negatives weighing the same
-_LOGIT_RANGE, _LARGEST = 8.0, 1e15
+_TAIL, _FENCE = 0.05, 1.5  # a share of the cells; then how many spans of the rest make an outlier
+_LOGIT_RANGE = 8.0
 _MOST_SPREAD = 12.0  # logits that vary more than this are not taken at their word
 _LEAST_RISE = 0.05  # of the straight line's, so that a curve never ties two outputs
 # Prior standard deviations, in log-odds. Slopes are for one standard deviation of the output.
@@ -70,7 +71,6 @@ def calibrate(signal: UnfittedSignal, x: np.ndarray, cells: Cells, prior: Prior)
     if not cells.weights.any():
         nothing = np.zeros(len(x), np.float32)
         return Calibration(signal.map, nothing, nothing, np.zeros_like(x))
-    x = x.clip(-_LARGEST, _LARGEST)
     curve, offset = _shared_curve(signal, _Spline.of(signal, x, cells), x, cells, prior)
     bent = np.interp(x, *curve).astype(np.float32)
     spread = () if form_of(signal).name == "temperature" else _CLASS_SPREAD
@@ -94,6 +94,11 @@ class _Spline:
         given, zero = cells.weights > 0, signal.map.zero
         values, labels = x[given].astype(float), (cells.labels[given] > 0.5).astype(int)
         weights = cells.weights[given] / np.bincount(labels, cells.weights[given])[labels]
+        order = np.argsort(values)
+        ranks = np.cumsum(weights[order]) / weights.sum()
+        low, *inner, high = values[order[np.searchsorted(ranks, (_TAIL, *_KNOTS, 1 - _TAIL))]]
+        if fence := _FENCE * (high - low):  # one reading of -9999 must not set the scale
+            values = values.clip(low - fence, high + fence)
         centre = float(np.average(values, weights=weights))
         spread = float(np.average((values - centre) ** 2, weights=weights) ** 0.5)
         is_belief = (signal.spec.traits.is_log_odds or zero is not None) and spread < _MOST_SPREAD
@@ -103,9 +108,7 @@ class _Spline:
         elif is_belief:
             knots = [min(knots[0], -_LOGIT_RANGE), max(knots[1], _LOGIT_RANGE)]
         if form_of(signal).name == "isotonic":
-            order = np.argsort(values)
-            places = np.searchsorted(np.cumsum(weights[order]) / weights.sum(), _KNOTS)
-            knots += values[order[places]].tolist()
+            knots += inner
         spread = max(spread, 1.0) if is_belief else spread or 1.0
         distinct = np.unique(np.array(knots, np.float32))
         is_apart = np.diff(distinct, prepend=-np.inf) > 1e-3 * spread
