@@ -64,7 +64,7 @@ def with_gaps(data, seed=0):
     return columns
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_drawn_configs_with_extreme_readings(seed, tmp_path):
     config, data, columns = drawn_problem(seed, tmp_path)
     config["fusion"]["early_exit"] = None

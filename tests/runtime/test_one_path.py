@@ -19,6 +19,7 @@ FORMS = ("logits", "probabilities", "scores", "subset", "embedding", "category",
 FORMS += ("onnx", "tflite", "throws", "shared")
 EXTREMES = (1e12, np.nan, np.inf, -np.inf, 9999.0, -9999.0, 9.97e36, 1e300, 0.0)
 N_ROWS, N_TRIED = 240, 60
+N_PLAIN = 12  # seeds; the next adds a value, and those after it have several labels too
 
 
 def drawn_signal(form, name, x, config, folder, rng):
@@ -39,7 +40,7 @@ def drawn_signal(form, name, x, config, folder, rng):
         return {"kind": "logits", "model": make(f"{path}.onnx", np.eye(n_classes))}, x
     kind, calibrator = form.replace("subset", "logits"), rng.choice(["auto", "isotonic", "matrix"])
     x = softmax(x) if kind == "probabilities" else x
-    if n_classes == 2 and rng.random() < 0.5:
+    if n_classes == 2 and not config["multi_label"] and rng.random() < 0.5:
         x = x[:, 1] if kind == "probabilities" else x[:, 1] - x[:, 0]
     return {"kind": kind, "calibrator": calibrator}, x
 
@@ -48,7 +49,7 @@ def drawn_problem(seed, folder):
     """Return a config, clean rows to fit on, and damaged rows to decide on."""
     rng = np.random.default_rng(seed)
     config, data = problem(N_ROWS, 3, int(rng.choice([2, 3, 5, 20])), seed, strength=3)
-    rows = {}
+    rows, config["multi_label"] = {}, seed > N_PLAIN
     for i, name in enumerate(list(config["signals"])):
         form = FORMS[(3 * seed + i) % len(FORMS)]  # so that a few seeds meet every form
         signal, data[name] = drawn_signal(form, name, data[name], config, folder, rng)
@@ -77,6 +78,17 @@ def drawn_problem(seed, folder):
     ][seed % 3] | {"tasks": {"unlock": {"checks": ["closed"]}}}
     rows["closed"] = rng.choice(np.array([True, "on", "1", "OFF", False, None], object), N_TRIED)
     rows["task"] = rng.choice(["", "unlock"], N_TRIED)
+    if seed >= N_PLAIN:
+        config["signals"]["weight"], data["weight"] = {"kind": "value"}, rng.normal(data["label"])
+        rows["weight"] = np.where(np.arange(N_TRIED) % 4, data["weight"][:N_TRIED], np.nan)
+        rows["weight"][: len(EXTREMES)] = EXTREMES
+    if config["multi_label"]:
+        config["fusion"]["pool"] = "log"
+        data["label"] = np.eye(len(config["classes"]))[data["label"]]
+        for signal in config["signals"].values():
+            signal["calibrator"] = "auto"
+        if costs := config["decision"].get("costs"):
+            costs["mistakes"] = {"c1": {"miss": 9}}
     return config, data, rows
 
 
@@ -103,7 +115,7 @@ class Trickle(io.BytesIO):
         return self.readline(size)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(N_PLAIN + 4))
 def test_every_path_gives_the_same_decision(seed, tmp_path):
     config, data, columns = drawn_problem(seed, tmp_path)
     path = edgefuse.fit(config, data).save(tmp_path / "a.efz")
