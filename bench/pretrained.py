@@ -94,13 +94,18 @@ def faces(data, folder):
         "crop": {"model": data / "models/ultraface_rfb320.onnx", "pad": 0.1},
         "gallery": folder,
     }
-    config, test = {"classes": people, "signals": {"face": signal}}, pasted([6, 7, 8, 9, 10])
+    config = {"classes": [*people, "stranger"], "unknown": "stranger", "signals": {"face": signal}}
+    test = pasted([6, 7, 8, 9, 10])
     with edgefuse.load(edgefuse.fit(config, pasted([4, 5]))) as runtime:
         right = np.mean(runtime.decide_batch(test).labels == test["label"])
         yield "Faces pasted into scenes, 40 people", f"{right:.1%} right"
-        actions = runtime.decide_batch({"frame": [scene() for _ in range(60)]}).actions
-        shares = (f"{np.mean(actions == action):.0%} {action}" for action in ("abstain", "act"))
-        yield "The scenes alone", ", ".join(shares)
+        empty = runtime.decide_batch({"frame": [data / "coco206" / name for name in scenes]})
+        is_named = (empty.actions == "act") & (empty.labels != "stranger")
+        abstained = np.mean(empty.actions == "abstain")
+        yield (
+            "Scenes with no person",
+            f"{abstained:.0%} abstain, {is_named.mean():.0%} act on a name",
+        )
 
 
 def run(folder):

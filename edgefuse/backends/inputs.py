@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.backends.engine import Shape, Tensor, integer_range, show_shape
-from edgefuse.config.spec import InputSpec
+from edgefuse.config.spec import FLOAT_BITS, InputSpec
 from edgefuse.errors import ModelError, ReadingError, UnusableReading
 
 Step = Callable[[np.ndarray], np.ndarray]
@@ -177,6 +177,9 @@ class Preparer:
     def _converter(self, dtype: np.dtype) -> Step:
         """Choose how rows of this type become contiguous rows of the model's type."""
         target = self._dtype
+        if self.spec.bits == FLOAT_BITS and dtype == np.int16:
+            convert = self._converter(np.dtype(np.float32))
+            return lambda rows: convert(rows / np.float32(32768))
         if self._for_pixels is not None and dtype.kind in "iu":
             return self._for_pixels._converter(dtype)
         if target.kind != "f" and (not self.tensor.scale or self.spec.quantised):

@@ -144,7 +144,7 @@ def _check_model(signal: SignalSpec, key: str) -> None:
             _need(std is None or (bool(std) and all(std)), f"{key}.input.std", "cannot be 0")
         ok = spec.sample_rate_hz is None or 1 <= spec.sample_rate_hz <= MAX_SAMPLE_RATE_HZ
         _need(ok, f"{key}.input.sample_rate_hz", f"must be 1 to {MAX_SAMPLE_RATE_HZ}")
-        _need(spec.bits in (None, 8, 16), f"{key}.input.bits", "must be 8 or 16")
+        _need(spec.bits in (None, 8, 16, 32), f"{key}.input.bits", "must be 8, 16 or 32")
         _need(0 <= (spec.fill or 0) <= 255, f"{key}.input.fill", "must be 0 to 255")
         _need(all(size > 0 for size in spec.size), f"{key}.input.size", "must be above 0")
 

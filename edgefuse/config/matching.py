@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from edgefuse.config.kinds import Traits
 from edgefuse.config.label_files import UNUSED, numbered_apart
 from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.errors import ConfigError, choices
@@ -85,16 +84,17 @@ def _in_model_order(
     )
 
 
-def order_by_name(names: Sequence[str], columns: Sequence[str], traits: Traits) -> list[int]:
+def order_by_name(names: Sequence[str], columns: Sequence[str], is_sparse: bool) -> list[int]:
     """Return where among a reading's `names` each of a signal's columns is; -1 for a score of 0.
 
-    With no match at all, that is its position. Raises ValueError for a match that is only partial.
+    With no match at all, that is its position. Raises ValueError for a match that is only partial,
+    unless the reading `is_sparse`, like a detector's, which lists only what it found.
     """
     index = LabelIndex(names)
     order = [next(iter(index.exact(own)), -1) for own in numbered_apart(columns)]
     is_whole = len(names) == len(columns)
-    if traits.has_boxes and (max(order) >= 0 or not is_whole):
-        return order  # a detector lists only what it found
+    if is_sparse and list(names) != list(map(str, range(len(columns)))):
+        return order
     if (len(names) == 1 and order == [-1, 0]) or min(order) >= 0:
         return order[-1:] if len(names) == 1 else order
     if is_whole and all(k in (-1, position) for position, k in enumerate(order)):

@@ -31,6 +31,7 @@ QUALITY_SUFFIX = ".quality"
 MISTAKES = ("miss", "false_alarm")  # of each class in `costs`, with `multi_label`
 OUTPUT_SUFFIX = ".output"
 CROP_SUFFIX = ".crop"
+FLOAT_BITS = 32  # as `input.bits`: samples from -1 to 1
 
 
 @dataclass
@@ -49,7 +50,7 @@ class InputSpec:
     sample_rate_hz: int | None = None  # sound at another rate is resampled
     quantised: bool | None = None  # readings are already in the model's integer units
     media: Literal["picture", "sound"] | None = None  # None: arrays reach the model as they are
-    bits: int | None = None  # 8 or 16: the depth of pixels or samples that the scaling expects
+    bits: int | None = None  # 8, 16 or 32: the depth of pixels or samples that the scaling expects
     pixel_mean: tuple[float, ...] | None = None  # in place of `mean` and `std`, for 8-bit pixels
     pixel_std: tuple[float, ...] | None = None
     fill: int | None = None  # the grey of a letterbox's bars

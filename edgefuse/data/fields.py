@@ -28,6 +28,7 @@ class Field:
     gap: str | None = None  # the signal's `missing_value`
     is_pair: bool = False  # of two classes that exclude each other, so one number may do
     is_of_model: bool = False  # it is `SIGNAL.output`, whose width only the model knows
+    is_sparse: bool = False  # it is a detector's: by name, it lists only the labels that it found
 
     @property
     def is_numeric(self) -> bool:
@@ -92,12 +93,14 @@ class Fields:
                     classes,
                     signal.missing_value,
                     is_pair,
+                    is_sparse=per_class and signal.traits.has_boxes,
                 )
                 for reading in config.readings_of(name)
             ]
             if signal.model:
                 columns = config.columns_of(name) if signal.traits.per_class else ()
-                fields.append(Field(name + OUTPUT_SUFFIX, "output", columns, is_of_model=True))
+                keys = {"is_of_model": True, "is_sparse": signal.traits.has_boxes}
+                fields.append(Field(name + OUTPUT_SUFFIX, "output", columns, None, **keys))
         fields += [Field(name, "check") for name in config.checks]
         fields += [Field(name, "quality") for name in config.quality_keys]
         fields += [Field(name, "row") for name in ROW_COLUMNS]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.matching import order_by_name
 from edgefuse.data import cells
 from edgefuse.data.arrays import read_npy
 from edgefuse.data.dataset import CellError, Column, Conventions, shown
@@ -94,6 +95,8 @@ def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
         if field.takes_files:
             return path
         cell = read_npy(path)
+    elif isinstance(cell, dict) and field.is_sparse:
+        cell = _found_by_name(field, cell)
     elif isinstance(cell, dict) and cell:
         values = list(cell.values())
         cell = [values[index] for index in order_parts(field, list(map(str, cell)))]
@@ -105,6 +108,15 @@ def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
         return None
     _check_width(field, np.shape(x))
     return x
+
+
+def _found_by_name(field: Field, cell: dict[Any, Any]) -> list[Any]:
+    values = list(cell.values())
+    try:
+        order = order_by_name(list(map(str, cell)), field.classes, is_sparse=True)
+    except ValueError as error:
+        raise CellError(str(error)) from None
+    return [values[k] if k >= 0 else 0.0 for k in order]
 
 
 def _whole(field: Field, column: Column, conventions: Conventions) -> np.ndarray | None:

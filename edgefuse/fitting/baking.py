@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from edgefuse.artifact import ModelRecord
 from edgefuse.backends.families import FAMILIES
 from edgefuse.config.matching import LabelIndex, check_classes_are_seen, match_labels
 from edgefuse.config.spec import CROP_SUFFIX, Config, SignalSpec
+from edgefuse.data import Dataset
+from edgefuse.errors import DataError, ModelError
 from edgefuse.fitting.pretrained import Columns, bake_model
 
 _WHERE_IT_RUNS = ("place", "threads", "timeout_ms", "cost")
 _WHAT_IT_IS = ("labels", "format", "input", "constants")
 
 
-def bake_config(config: Config, records: Mapping[str, ModelRecord], columns: Columns) -> Config:
-    """Return the config that the artifact holds. Its `model` values are keys of `records`."""
+def bake_config(
+    config: Config, folder: Path, columns: Columns
+) -> tuple[Config, dict[str, ModelRecord]]:
+    """Return the config that the artifact holds, and the records that its `model` values name."""
+    config, records = _with_records(config, folder)
     models, names = _with_shared_keys(config), {}
     for name, spec in models.items():
         source = records[spec.model or ""].source()
@@ -36,7 +43,51 @@ def bake_config(config: Config, records: Mapping[str, ModelRecord], columns: Col
         signals[name] = spec
     baked = replace(config, signals=signals)
     check_classes_are_seen(baked)
-    return baked
+    return baked, records
+
+
+def read_to_fit(
+    read: Callable[[Config], list[Dataset]], config: Config, folder: Path
+) -> list[Dataset]:
+    """Read the rows to fit on, asking the models where only they can say what a column holds."""
+    try:
+        datasets = read(config)
+        if all(data.columns.keys().isdisjoint(config.output_keys) for data in datasets):
+            return datasets
+    except DataError:
+        if not config.model_specs:
+            raise
+    # `SIGNAL.output` goes by the model's own labels, and text may be meant for a model's input.
+    return read(bake_config(config, folder, {})[0])
+
+
+def _with_records(config: Config, folder: Path) -> tuple[Config, dict[str, ModelRecord]]:
+    """Put a key of the records in place of each model's path."""
+    records: dict[str, ModelRecord] = {}
+    keys: dict[str, str] = {}
+
+    def key_of(model: str | None) -> str | None:
+        if model is None:
+            return None
+        path = os.path.abspath(folder / model)
+        if path not in keys:
+            name = Path(path).name
+            keys[path] = f"{len(keys)}/{name}" if name in records else name
+            records[keys[path]] = ModelRecord.of(Path(path))
+        return keys[path]
+
+    def keyed(name: str, spec: Any) -> Any:
+        try:
+            places = tuple(replace(place, model=key_of(place.model)) for place in spec.place)
+            return replace(spec, model=key_of(spec.model), place=places)
+        except ModelError as error:
+            raise ModelError(f"signal {name!r}: {error}") from None
+
+    signals = {
+        name: replace(keyed(name, spec), crop=spec.crop and keyed(name + CROP_SUFFIX, spec.crop))
+        for name, spec in config.signals.items()
+    }
+    return replace(config, signals=signals), records
 
 
 def _with_shared_keys(config: Config) -> dict[str, SignalSpec]:

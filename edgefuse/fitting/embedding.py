@@ -13,6 +13,8 @@ from edgefuse.runtime.node_rows import NodeRows
 from edgefuse.runtime.nodes import Node
 from edgefuse.runtime.signals import Signal
 
+_CLOSE_UP = 0.5  # of the picture's width or height
+
 
 def embed(
     signal: Signal, examples: np.ndarray, owners: Sequence[str] = ()
@@ -29,8 +31,9 @@ def embed(
     is_numbers = examples.dtype != object and examples[0].size == signal.model.width
     if is_numbers and signal.reading in signal.node.feeder.needs:  # too few for a picture or sound
         return examples.reshape(len(examples), -1), rows
+    runs = NodeRows({signal.reading: examples}, len(rows), rows)
     try:
-        ran = NodeRows({signal.reading: examples}, len(rows), rows).run(signal.node, rows)
+        ran = runs.run(signal.node, rows)
     except ReadingError:
         if is_numbers:
             return examples.reshape(len(examples), -1), rows
@@ -40,8 +43,12 @@ def embed(
             raise DataError(
                 f"signal {signal.name!r}: example {row + 1} gave no embedding: {cause}."
             )
-        if (output := _with_room_around(signal.node, examples[row])) is not None:
-            ran.outputs[row] = output
+    if (detector := signal.node.detector) and (crop := signal.node.crop):
+        for row, found in runs.ran[detector].found.items():
+            best = crop.candidates(found)
+            is_close_up = not len(best) or (best[0, 2:4] - best[0, :2]).max() > _CLOSE_UP
+            if is_close_up and (again := _with_room_around(signal.node, examples[row])) is not None:
+                ran.outputs[row] = again
     kept = np.flatnonzero(~np.isnan(ran.outputs).all(axis=1)) if ran.reasons else rows
     owners = [f" of {name!r}" for name in owners] or [""] * len(rows)
     for owner in set(owners).difference(owners[row] for row in kept.tolist()):
@@ -53,7 +60,7 @@ def embed(
 
 
 def _with_room_around(node: Node, example: Any) -> np.ndarray | None:
-    """Try again from further away: detectors miss what fills the picture, as in a portrait."""
+    """Look again from further away: a detector misses or misplaces what fills the picture."""
     name = node.readings[0]
     pixels = node.feeder.decode({name: example}, {})[name].pixels
     margins = [(side // 2, side // 2) for side in pixels.shape[:2]]

@@ -12,12 +12,13 @@ from edgefuse.backends.engine import Tensor
 from edgefuse.backends.families import Family
 from edgefuse.backends.inputs import channel_axis
 from edgefuse.backends.metadata import InputFacts, Metadata
-from edgefuse.config.spec import InputSpec
+from edgefuse.config.spec import FLOAT_BITS, InputSpec
 from edgefuse.errors import ReadingError
 from edgefuse.media import Picture, Sound
 from edgefuse.media.decoding import decoded
 
 _EXAMPLES = 16
+_LEAST_SIDE = 8  # pixels
 _LEAST_WAVEFORM = 256  # samples
 
 
@@ -46,9 +47,11 @@ def bake_input(
     is_waveform = sum(size is None or size > 8 for size in shape[len(shape) > 1 :]) == 1
     if is_waveform:  # the rate of a model that takes a spectrogram says nothing of its input
         rate_hz = rate_hz or metadata.sample_rate_hz
-    is_picture = channel_axis(shape, spec.layout) is not None and (
-        len(shape) == 4 or facts.is_picture
-    )
+    axis = channel_axis(shape, spec.layout)
+    # Three axes may as well be a batch of series, unless the sizes or the rows say otherwise.
+    has_sides = sum((size or 0) >= _LEAST_SIDE for size in shape) == 2
+    is_likely = has_sides and (shape[axis or 0] == 3 or seen.dtypes == {np.dtype(np.uint8)})
+    is_picture = axis is not None and (len(shape) == 4 or facts.is_picture or is_likely)
     if spec.media == "picture" or (
         not spec.media and not rate_hz and (is_picture or seen.has_pictures)
     ):
@@ -61,8 +64,8 @@ def bake_input(
         spec = replace(spec, media="sound", sample_rate_hz=rate_hz, bits=bits)
     else:
         is_long = is_waveform and max(size or _LEAST_WAVEFORM for size in shape) >= _LEAST_WAVEFORM
-        is_pcm = is_long and seen.dtypes == {np.dtype(np.int16)}
-        spec = replace(spec, media=None, bits=spec.bits or (16 if is_pcm else None))
+        bits = spec.bits or (_sample_bits(spec, tensor, seen) if is_long else None)
+        spec = replace(spec, media=None, bits=bits)
     return replace(
         spec,
         mean=spec.mean or (0.0,),
@@ -70,6 +73,17 @@ def bake_input(
         channels=spec.channels or "rgb",
         resize=spec.resize or "stretch",
     )
+
+
+def _sample_bits(spec: InputSpec, tensor: Tensor, seen: _Seen) -> int | None:
+    """Return the depth that a long series would have, were it sound."""
+    if seen.dtypes == {np.dtype(np.int16)}:
+        return 16
+    if seen.dtypes:
+        is_unit = all(dtype.kind == "f" for dtype in seen.dtypes) and seen.largest <= 1
+    else:
+        is_unit = not (spec.mean or spec.std or spec.quantised)
+    return FLOAT_BITS if is_unit and tensor.dtype.startswith("float") else None
 
 
 def _for_pictures(

@@ -13,8 +13,11 @@ import numpy as np
 from edgefuse.artifact import Artifact, FitReport
 from edgefuse.backends.places import check_places
 from edgefuse.config.loading import ConfigSource, load_config
+from edgefuse.config.spec import Config
+from edgefuse.data import Dataset
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings, refit
+from edgefuse.fitting.baking import read_to_fit
 from edgefuse.fitting.baseline import output_spreads, overlooked_shares
 from edgefuse.fitting.correction import refitted_corrections
 from edgefuse.fitting.costs import RunCosts
@@ -46,7 +49,12 @@ def fit(
     """Fit on files and logs, or on nothing, keeping what still applies from an `old` artifact."""
     loaded, folder = load_config(config, check_places)
     read_as = refit.with_guests(loaded, old) if old else loaded
-    datasets = [refit.read_file(one, loaded, read_as) for one in data]
+
+    def read(known: Config) -> list[Dataset]:
+        wider = refit.with_guests(known, old) if old else known
+        return [refit.read_file(one, known, wider) for one in data]
+
+    datasets = read_to_fit(read, loaded, folder)
     columns = {name: x for dataset in reversed(datasets) for name, x in dataset.columns.items()}
     with open_setup(loaded, folder, columns, old) as setup:
         notes: list[str] = []

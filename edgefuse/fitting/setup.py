@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from edgefuse.artifact.reference import Reference
 from edgefuse.backends.agreement import record_reference
 from edgefuse.backends.loading import open_model
 from edgefuse.backends.model import Model
-from edgefuse.config.spec import CROP_SUFFIX, Config, InputSpec, Place, SignalSpec
+from edgefuse.config.spec import FLOAT_BITS, Config, InputSpec, Place, SignalSpec
 from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError
 from edgefuse.fitting.baking import bake_config
@@ -136,35 +134,12 @@ def open_setup(
     `columns` are the readings to fit on, which settle what a model leaves open about its input.
     Where they lack a reading, an `old` artifact with the same model does.
     """
-    records: dict[str, ModelRecord] = {}
-    keys: dict[str, str] = {}
-
-    def key_of(model: str | None) -> str | None:
-        if model is None:
-            return None
-        path = os.path.abspath(folder / model)
-        if path not in keys:
-            name = Path(path).name
-            keys[path] = f"{len(keys)}/{name}" if name in records else name
-            records[keys[path]] = ModelRecord.of(Path(path))
-        return keys[path]
-
-    def keyed(name: str, spec: Any) -> Any:
-        try:
-            places = tuple(replace(place, model=key_of(place.model)) for place in spec.place)
-            return replace(spec, model=key_of(spec.model), place=places)
-        except ModelError as error:
-            raise ModelError(f"signal {name!r}: {error}") from None
+    baked, records = bake_config(config, folder, columns or {})
 
     def on_cpu(name: str) -> Model:
         spec = replace(setup.config.model_specs[name], place=(Place("cpu"),))
         return open_model(name, spec, lambda key: records[key].source())
 
-    signals = {
-        name: replace(keyed(name, spec), crop=spec.crop and keyed(name + CROP_SUFFIX, spec.crop))
-        for name, spec in config.signals.items()
-    }
-    baked = bake_config(replace(config, signals=signals), records, columns or {})
     for name, spec in baked.signals.items():
         if old and spec.model and (columns or {}).keys().isdisjoint(baked.readings_of(name)):
             baked.signals[name] = _as_learnt(spec, records[spec.model], old, name)
@@ -196,7 +171,8 @@ def _as_learnt(spec: SignalSpec, record: ModelRecord, old: Artifact, name: str) 
         return spec
 
     def filled(new: InputSpec, was: InputSpec) -> InputSpec:
-        return replace(new, **{k: getattr(was, k) for k in _LEARNT if getattr(new, k) is None})
+        guessed = [key for key in _LEARNT if getattr(new, key) in (None, FLOAT_BITS)]
+        return replace(new, **{key: getattr(was, key) for key in guessed})
 
     inputs = {key: filled(own, before.inputs.get(key, own)) for key, own in spec.inputs.items()}
     return replace(spec, input=filled(spec.input, before.input), inputs=inputs)

@@ -6,7 +6,6 @@ import io
 import math
 import os
 import threading
-import warnings
 from typing import Any
 
 import numpy as np
@@ -71,24 +70,22 @@ def open_image(source: Any, needs: Needs | None = None) -> tuple[Any, tuple[int,
     if isinstance(source, str | os.PathLike):
         source = read_file(source)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about sizes past our own limit, and odd EXIF
-            image = source
-            if isinstance(source, Encoded):
-                check_size(len(source))
-                image = pillow.open(io.BytesIO(source), formats=_FORMATS)
-            width, height = image.size
-            _check_pixels(height, width)
-            orientation = image.getexif().get(_ORIENTATION, 1)
-            size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
-            if needs and image is not source and (scale := needs.scale(*size)) < 1:
-                image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
-            image.load()
-            if orientation != 1:
-                image = import_extra("PIL.ImageOps", "media").exif_transpose(image)
+        image = source
+        if isinstance(source, Encoded):
+            check_size(len(source))
+            image = pillow.open(io.BytesIO(source), formats=_FORMATS)
+        width, height = image.size
+        _check_pixels(height, width)
+        orientation = image.getexif().get(_ORIENTATION, 1)
+        size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
+        if needs and image is not source and (scale := needs.scale(*size)) < 1:
+            image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
+        image.load()
+        if orientation != 1:
+            image = import_extra("PIL.ImageOps", "media").exif_transpose(image)
     except pillow.UnidentifiedImageError:
         raise ValueError("it is not a picture, a sound or a .npy file") from None
-    except pillow.DecompressionBombError:
+    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise ValueError(f"it is over the limit of {MAX_PICTURE_PIXELS:,} pixels") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise ValueError(str(error) or "it is damaged") from error

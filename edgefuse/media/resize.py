@@ -45,9 +45,12 @@ def fit_to(pixels: np.ndarray, canvas: Canvas, region: Region = WHOLE) -> tuple[
         inner_height = max(1, round((bottom - top) * min(across, down)))
 
     part = pixels[top:bottom, left:right]
+    fitted = _resized(part, inner_height, inner_width)
     if part.shape[2] == 4 and canvas.channels < 4:
-        part = _on_white(part)  # first, or hidden colours would bleed into the edges
-    fitted = _in_channels(_at_depth(_resized(part, inner_height, inner_width), canvas.bits), canvas)
+        # White goes under first, or hidden colours would bleed into the edges.
+        is_opaque = fitted[..., 3].min() == 255
+        fitted = fitted[..., :3] if is_opaque else _resized(_on_white(part), *fitted.shape[:2])
+    fitted = _in_channels(_at_depth(fitted, canvas.bits), canvas)
     bar_left, bar_top = (width - inner_width) // 2, (height - inner_height) // 2
     if (inner_height, inner_width) != (height, width):
         grey = _LETTERBOX_GREY if canvas.fill is None else canvas.fill
@@ -80,6 +83,8 @@ def _centred(start: int, end: int, length: float) -> tuple[int, int]:
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     if pixels.shape[:2] == (height, width):
         return pixels
+    if pixels.strides[2] < 0 and pixels.shape[2] > 1:  # as in `bgr[..., ::-1]`: spare a whole copy
+        return _resized(pixels[..., ::-1], height, width)[..., ::-1]
     cv2 = _opencv()
     if pixels.shape[1] > 2 * width:
         # Bilinear sampling alone would skip most pixels, and keep the sensor's noise. Twice the

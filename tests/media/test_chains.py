@@ -129,6 +129,7 @@ def test_a_gallery_is_cropped_as_frames_are(chain, tmp_path):
         edgefuse.fit(config)
 
 
-def test_a_chain_is_evaluated(chain):
+def test_a_chain_is_evaluated_and_profiled(chain):
     artifact = edgefuse.fit(config_of(thing=chain), rows())
     assert edgefuse.evaluate(artifact, rows(30)).to_dict()
+    assert list(edgefuse.profile(artifact, seconds=0.1).signals) == ["thing.crop", "thing"]

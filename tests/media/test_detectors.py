@@ -91,6 +91,13 @@ def test_boxes_are_in_a_record_only_when_asked_for(tmp_path):
     assert pickle.loads(pickle.dumps(decision)).to_dict(boxes=True)["boxes"] == decision.boxes != {}
 
 
+def test_by_name_a_detector_lists_only_what_it_found(tmp_path):
+    runtime = detector(fixed_detector(tmp_path / "m.onnx", ssd("bcsn")), labels=LABELS)
+    found, expected = [{"fox": 0.9, "Dog": 0.5}, {}], [[0.5, 0], [0, 0]]
+    assert [runtime.decide({"x.output": x}).outputs["x"].tolist() for x in found] == expected
+    assert runtime.decide_batch({"x.output": found}).outputs.values[0].tolist() == expected
+
+
 def test_a_layout_is_settled_by_metadata_or_else_refused(tmp_path):
     model = fixed_detector(tmp_path / "m.onnx", FAMILIES["end2end"][0])
     with refused("ModelError", "Set `format` to one of: end2end, rtdetr"):

@@ -67,8 +67,10 @@ def test_rows_may_mix_the_two_and_be_fitted_on(case):
     np.testing.assert_allclose(runtime.decide_batch(mixed).probabilities, expected, atol=1e-5)
     for i in (0, 1):
         np.testing.assert_allclose(runtime.decide(row(mixed, i)).probabilities, expected[i], 1e-3)
-    refitted = runtime_of(config, mixed).decide_batch(raw).probabilities
-    np.testing.assert_allclose(refitted, expected, atol=1e-2)
+    named = [dict(sorted(zip(LABELS, x, strict=True))) for x in given["net.output"].tolist()]
+    for rows in (mixed, given | {"net.output": named}):
+        refitted = runtime_of(config, rows).decide_batch(raw).probabilities
+        np.testing.assert_allclose(refitted, expected, atol=1e-2)
 
 
 def test_without_models_a_reading_is_refused_and_the_command_takes_outputs(tmp_path):

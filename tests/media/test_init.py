@@ -64,7 +64,8 @@ def test_a_model_that_fills_in_nan_gets_those_rows(tmp_path):
 def test_a_model_that_takes_text_is_said_to_be_unsupported(tmp_path):
     nodes = [("Cast", ["x"], ["y"], {"to": 1})]
     model = onnx_graph(tmp_path / "m.onnx", nodes, {"x": ([1, 2], object)}, {"y": [1, 2]})
-    for data in (None,):
+    (tmp_path / "rows.csv").write_text("x,label\nhello there,a\n")
+    for data in (None, tmp_path / "rows.csv"):
         with refused("ModelError", "takes .*, which is unsupported"):
             edgefuse.fit(one_signal("logits", model=model), data)
     with refused("ModelError", "takes text, which is unsupported"):

@@ -27,9 +27,10 @@ def test_every_form_gives_the_same_input(colour, tmp_path, order, expected):
     image, output = Image.fromarray(ORANGE), watcher(colour, input={"channels": order})
     forms = [path, str(path), path.read_bytes(), image, image.quantize(), ORANGE, ORANGE[:8, :8]]
     forms += [ORANGE.transpose(2, 0, 1), ORANGE.tolist(), ORANGE.astype(np.uint16) * 257]
+    forms += [ORANGE[..., ::-1].copy()[..., ::-1], image.convert("RGBA")]
     for form in forms:
         assert output(form).tolist() == expected
-    assert output.runtime.decide_batch({"x": forms}).outputs.values[0].tolist() == [expected] * 10
+    assert output.runtime.decide_batch({"x": forms}).outputs.values[0].tolist() == [expected] * 12
     large = encoded(image.resize((1920, 1080)), "JPEG")
     np.testing.assert_allclose(output(large), expected, atol=2)
 

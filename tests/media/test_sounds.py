@@ -50,6 +50,15 @@ def test_the_rate_is_learnt_from_the_fit_files(model):
     np.testing.assert_allclose(output(saved(tone(0.05, 48000), 48000))[1], 0.125 / 2, rtol=0.02)
 
 
+def test_int16_is_scaled_with_no_rate_known_unless_the_fit_rows_were_counts(model):
+    floats = np.array([tone(0.1, height=h) for h in (0.1, 0.5, 0.2, 0.6)])
+    pcm = np.int16(floats * 32768)
+    for rows, peak in ((None, 0.5), (floats, 0.5), (pcm, 16384)):
+        data = None if rows is None else {"x": rows, "label": list("abab")}
+        output = watcher(model, "ab", data=data)
+        assert output(pcm[1])[0] == output(saved(pcm[1]))[0] == peak
+
+
 def test_windows_cover_every_sample_and_are_pooled(model):
     output = watcher(model, "ab", input=RATE, window={"pool": "max"})
     for length, at in ((1, 0), (1601, 1600), (5000, 0), (5000, 2400), (5000, 4999)):
