@@ -8,6 +8,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice, product
 from typing import Any
 
 from edgefuse.limits import MAX_CLASSES
@@ -32,6 +34,8 @@ KNOWN_LABELS = {
 }
 
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s*[:,\t]\s*|\s+)(\S.*)")
+_NAME = re.compile(r"name|label|class")
+_MOST_TITLE_LINES = 6
 _SYNSET = re.compile(r"^n\d{8}\s+")  # ImageNet's files lead each name with its WordNet id
 _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes a few hundred bytes for each value
 
@@ -41,17 +45,28 @@ def parse_labels(text: str) -> tuple[str, ...]:
     if text.lstrip().startswith(("[", "{")) and (names := names_in(parse_literal(text))):
         return names
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if len(lines) > 1 and re.match(r"(index|id),", lines[0], re.IGNORECASE):  # as AudioSet's
-        try:
-            return names_in({row[0]: row[-1] for row in csv.reader(lines[1:])}) or tuple(lines)
-        except csv.Error:
-            return tuple(lines)
+    if names := _in_table(lines):
+        return names
     numbered = [match.groups() for line in lines if (match := _NUMBERED.fullmatch(line))]
     if len(numbered) == len(lines) and _are_indexes([int(number) for number, _ in numbered]):
         first = min(int(number) for number, _ in numbered)
         is_count = first == 1 and max(int(number) for number, _ in numbered) == len(lines)
         return names_in({int(number) - is_count: name for number, name in numbered})
     return tuple(_SYNSET.sub("", line) for line in lines)
+
+
+def _in_table(lines: list[str]) -> tuple[str, ...]:
+    """Return the names under headings such as AudioSet's `index,mid,display_name`, or ()."""
+    for start, delimiter in product(range(min(len(lines), _MOST_TITLE_LINES)), ",;\t"):
+        with suppress(csv.Error, IndexError, ValueError):
+            rows = csv.reader(islice(lines, start, None), delimiter=delimiter)
+            headings = [heading.strip().lower() for heading in next(rows)]
+            index = headings.index("index" if "index" in headings else "id")
+            name = [i for i, heading in enumerate(headings) if _NAME.search(heading)][-1]
+            whole = (row for row in rows if len(row) > max(index, name))
+            numbered = {row[index].strip().removesuffix(".0"): row[name] for row in whole}
+            return names_in({n: text for n, text in numbered.items() if n.isdigit()})
+    return ()
 
 
 def _are_indexes(numbers: list[int]) -> bool:

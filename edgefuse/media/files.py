@@ -6,7 +6,7 @@ import io
 import math
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -53,12 +53,3 @@ def decode_array(data: bytes) -> np.ndarray:
     except Exception as error:  # numpy parses the header with Python's own tokenizer
         raise ValueError(f"it is not a whole .npy file of numbers ({error})") from None
     return values.reshape(shape, order="F" if is_fortran else "C")
-
-
-def snapshot(reading: Any) -> Any:
-    """Return a reading as it is now, so that its file or buffer may be written again."""
-    if isinstance(reading, os.PathLike):
-        return read_file(reading)
-    if isinstance(reading, bytearray | memoryview):
-        return bytes(reading)
-    return reading.copy() if hasattr(reading, "copy") else reading

@@ -12,7 +12,7 @@ import numpy as np
 
 from edgefuse.errors import import_extra
 from edgefuse.limits import MAX_PICTURE_PIXELS
-from edgefuse.media.files import Encoded, check_size, read_file, snapshot
+from edgefuse.media.files import Encoded, check_size, read_file
 from edgefuse.media.needs import Needs
 
 # Pillow knows more, but hands some (EPS) to other programs.
@@ -32,9 +32,6 @@ class Picture:
         self._lock = threading.Lock()  # models may run on threads of their own
         self._pixels: np.ndarray | None = None
         self._size = (0, 0)
-
-    def copy(self) -> Picture:
-        return Picture(snapshot(self.source), self._needs)
 
     @property
     def pixels(self) -> np.ndarray:

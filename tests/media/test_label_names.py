@@ -96,6 +96,7 @@ def test_mistakes_name_the_choices():
         "1: cat\r\n2: dog\r\n\r\n",
         "n01440764 cat\nn01443537 dog",
         'index,mid,display_name\n0,/m/1,cat\n1,/m/2,"dog"',
+        'Our labels\n"Name";"ID";"Notes"\ndog;1;new\n;;\ncat;0;',
         '["cat", "dog"]',
         "{1: 'dog', 0: 'cat'}",
     ],
