@@ -81,8 +81,14 @@ def _left_out(rows: Rows) -> list[str]:
         f"have no label{unknown}": 0 if rows.as_it_comes is not None else np.sum(~rows.has_label),
         "have no usable signal": np.sum(rows.has_label & ~any_in_row(rows.outputs.present)),
     }
-    return [
+    notes = [
         f"{rows.source}: {n:,} of {len(rows):,} rows {why}, and so calibrate nothing."
         for why, n in counts.items()
         if n
     ]
+    if rows.as_it_comes is None and (n := np.isnan(rows.labels[rows.has_label]).sum()):
+        notes.append(
+            f"{rows.source}: {n:,} marks are empty on rows that mark other classes. They count as "
+            "unknown; write 0 where a class is false."
+        )
+    return notes

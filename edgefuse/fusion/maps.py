@@ -215,7 +215,8 @@ def cycle_positions(keys: np.ndarray, period: float) -> np.ndarray:
 
     def position(key: str) -> float:
         try:
-            return float(key) % period / period
+            parts = enumerate(key.split(":", 2))  # 13:30 is 13.5
+            return sum(float(part) / 60**i for i, part in parts) % period / period
         except ValueError:
             return math.nan
 

@@ -22,11 +22,14 @@ def test_hours_with_decimal_commas_are_read_as_with_points(tmp_path):
     text = "hour;label\n" + "".join(f"{h};{'day' if 7 < h < 19 else 'night'}\n" for h in hours)
     (tmp_path / "points.csv").write_text(text)
     (tmp_path / "commas.csv").write_text(text.replace(".", ","))
+    clock = [f"{int(h)}:{round(h % 1 * 60):02}" for h in hours]
     points, commas = (
         edgefuse.load(edgefuse.fit(config, path)).decide_batch(path).probabilities
         for path in (tmp_path / "points.csv", tmp_path / "commas.csv")
     )
     np.testing.assert_array_equal(commas, points)
+    runtime = edgefuse.load(edgefuse.fit(config, tmp_path / "points.csv"))
+    np.testing.assert_allclose(runtime.decide_batch({"hour": clock}).probabilities, points, 1e-4)
     assert np.mean((points[:, 0] > 0.5) == ((hours > 7) & (hours < 19))) > 0.9
 
 

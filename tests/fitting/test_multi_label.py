@@ -110,6 +110,7 @@ def test_unknown_labels_are_neither_yes_nor_no():
     labels = np.where(np.random.default_rng(2).random((1500, 4)) < 0.4, np.nan, rows["label"])
     artifact = edgefuse.fit(config_of(), rows | {"label": labels})
     assert f"{np.isnan(labels).all(axis=1).sum()} of 1,500 rows" in artifact.report.warnings[0]
+    assert "marks are empty" in artifact.report.warnings[1]
     assert loss_on(edgefuse.load(artifact), test) < 1.04 * best_loss(test, "ab")
 
 
