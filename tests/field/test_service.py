@@ -127,8 +127,8 @@ def test_feedback_sent_during_a_restart_is_recorded_and_readings_are_not(broker,
 def test_drift_is_published(broker, fitted, log):
     with serving(broker, fitted, "--log", log):
         peer = Peer(broker)
-        for reading in np.random.default_rng(0).normal([4, 0, 0, 0], 1, (60, 4)):
-            id = peer.ask("readings/s0", reading.tolist())["id"]
+        for _ in range(40):
+            id = peer.ask("readings/s0", [3, 0, 0, 0])["id"]
             peer.send("feedback", {"id": id, "outcome": "corrected", "label": "c1"})
         assert peer.next("alarms")["observed"] == 0
 

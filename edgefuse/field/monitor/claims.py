@@ -20,7 +20,7 @@ WINDOW_ROWS = 1000  # over which the chance that a row gets a label is measured
 _ODDS = (2.0, 6.0, 40.0)
 _BLAME_ROWS, _CONTEXT_ROWS = 2000, 100
 _REPEAT_DISTANCE = 0.05  # mean square, in variances; independent rows lie at 2
-_REPEATS_PER_LABEL = 31  # so that a sensor which is stuck for good still gets tested
+_REPEATS_PER_LABEL = 31  # so that a sensor which hardly moves still gets tested
 
 
 class Claims:
@@ -91,13 +91,16 @@ class Claims:
 
 
 def _repeats(outputs: Outputs) -> np.ndarray:
-    """Return bool (rows,): where the outputs are all but those of the row before, as on video."""
+    """Return bool (rows,): where the outputs are nearly those of the row before, as on video.
+
+    Outputs that are exactly the same do not count: that is a frozen sensor, not a still scene.
+    """
     is_repeat = np.zeros(outputs.n_rows, bool)
     if tables := [np.nan_to_num(x) for x in outputs.values if x is not None and x.ndim == 2]:
         x = np.hstack(tables).astype(np.float64)
         variances = x.var(axis=0)
         distances = (np.diff(x, axis=0) ** 2 / (variances + 1e-30)).sum(axis=1)
-        is_repeat[1:] = distances <= _REPEAT_DISTANCE * np.count_nonzero(variances)
+        is_repeat[1:] = (distances > 0) & (distances <= _REPEAT_DISTANCE * (variances > 0).sum())
     return is_repeat
 
 
