@@ -10,6 +10,7 @@ import numpy as np
 
 from edgefuse.field.log import database
 from edgefuse.field.log.description import description_reader
+from edgefuse.field.log.entries import Entries
 from edgefuse.field.log.feedback import Outcome, record_outcomes
 from edgefuse.field.log.reviewed import read_streams
 from edgefuse.field.monitor.alarm import Alarm
@@ -51,4 +52,5 @@ class LiveMonitor:
                 del self._claims[next(iter(self._claims))]  # the one least recently used
             before = claims.alarms
             claims.add(connection, description, stream, is_new, _LEAST_ROWS)
+            claims.note_sensors(Entries(connection, description, stream.ids[is_new][-1:]))
             yield from ((*scope, alarm) for alarm in claims.alarms if alarm not in before)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 FALSE_ALARMS = 0.05
-Test = Literal["confidence", "max_error", "max_miss", "missed", "mistaken"]
+Test = Literal["confidence", "max_error", "max_miss", "missed", "mistaken", "sensor"]
 _KEPT_LABELS = 2000  # from which an alarm says when the change began
 
 
@@ -29,6 +29,7 @@ class Alarm:
     claimed, observed : the share that was to be right, and the share that was
     label : the class, if the test was of one
     signal : the one whose own probabilities were furthest off on those rows
+    problem : for the test "sensor", which only `LiveMonitor` gives, what is wrong with it
     """
 
     band: tuple[float, float] | None
@@ -40,8 +41,11 @@ class Alarm:
     signal: str | None = None
     test: Test = "confidence"
     label: str | None = None
+    problem: str | None = None
 
     def __str__(self) -> str:
+        if self.problem:
+            return self.problem
         wrong, n, label = f"{1 - self.observed:.0%}", self.n_labels, repr(self.label)
         promised = f"at most {100 * (1 - self.claimed):.3g}%"
         low, high = (f"{100 * edge:g}" for edge in self.band or (0, 1))

@@ -14,6 +14,7 @@ from edgefuse.field.log.reviewed import Stream
 from edgefuse.field.monitor.alarm import Alarm, Bets, Test
 from edgefuse.field.monitor.confidence import ConfidenceTest
 from edgefuse.field.monitor.rates import Labelled, class_rates, promised_rates
+from edgefuse.field.monitor.sensors import broken_sensors
 from edgefuse.fusion.outputs import Outputs
 
 WINDOW_ROWS = 1000  # over which the chance that a row gets a label is measured
@@ -72,6 +73,17 @@ class Claims:
                     since = (stream.ids >= alarm.first_id) & stream.has_truth & is_fair
                     some = Entries(connection, description, stream.ids[since][:_BLAME_ROWS])
                     alarm.signal = _signal_that_moved(some, alarm.label)
+
+    def note_sensors(self, row: Entries) -> None:
+        """Raise an alarm for each sensor that was broken when one decision was made.
+
+        The runtime sets such a sensor aside, so the labels alone would never show it.
+        """
+        (id,), (claimed,) = row.columns["id"], row.columns["confidence"]
+        observed = float(row.columns["label"] == row.columns["true_label"])
+        for signal, problem in broken_sensors(row).items():
+            alarm = Alarm(None, claimed, observed, 1, id, id, signal, "sensor", problem=problem)
+            self._alarms.setdefault(("sensor", signal), alarm)
 
     def _tested(self, rows: Labelled) -> Iterator[Alarm]:
         own = rows.is_scored & rows.is_fresh

@@ -73,5 +73,7 @@ class FeedbackListener:
         message = parse_object(payload)
         outcome = Outcome(message.get("id"), message.get("outcome"), message.get("label"))
         for site, task, alarm in self._monitor.record([outcome]):
+            if alarm.test == "sensor":  # the service has announced it, with no wait for feedback
+                continue
             _logger.warning("Drift at site %r, task %r: %s.", site, task, alarm)
             self._on_alarm({"site": site, "task": task, **asdict(alarm), "problem": str(alarm)})
