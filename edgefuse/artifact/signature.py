@@ -36,7 +36,7 @@ def signature(artifact: Artifact, name: str, log_version: int = 2) -> int:
     meaning = [spec.kind, model, general, inputs, spec.output, columns]
     later: dict[str, Any] = {"format": spec.format, "sigmoid": spec.sigmoid}
     later |= {"map": spec.map and (sorted(spec.map.items()), spec.labels)}
-    if spec.window is not None and spec.window != WindowSpec():
+    if spec.window is not None and spec.window != WindowSpec(pool="mean"):
         later["window"] = spec.window.hop_s, spec.window.pool
     if (crop := spec.crop) is not None:
         detector = _model(artifact, crop.model), crop.format, _input(crop.input, log_version)

@@ -62,7 +62,7 @@ class WindowSpec:
     """How a sound that is longer than the model takes is cut up, and the outputs joined."""
 
     hop_s: float | None = None  # default: half a window
-    pool: Literal["mean", "max"] = "mean"
+    pool: Literal["mean", "max"] | None = None  # default: max with `multi_label`, else mean
 
     def join(self, outputs: Any) -> np.ndarray:
         """Pool outputs (windows, width) into (width,)."""

@@ -40,6 +40,10 @@ def bake_config(
             spec = replace(spec, crop=replace(crop, min_score=min_score))
         if spec.traits.per_class:
             spec = match_labels(config, name, spec, names.get(name, ()))
+        if spec.window is not None and spec.window.pool is None:
+            # A label is true if it is heard at any time, however long the rest of the sound is.
+            is_any = config.multi_label and spec.traits.per_class
+            spec = replace(spec, window=replace(spec.window, pool="max" if is_any else "mean"))
         signals[name] = spec
     baked = replace(config, signals=signals)
     check_classes_are_seen(baked)

@@ -124,3 +124,15 @@ def test_a_damaged_sound_is_read_or_refused(model, form):
         except edgefuse.ReadingError:
             continue
         assert not str(found).startswith("error")
+
+
+def test_with_several_labels_a_brief_sound_counts_in_a_long_recording(model):
+    bark = np.r_[tone(2) * 0, tone(0.2), tone(2) * 0]
+
+    def heard(**keys):
+        signal = {"model": model, "kind": "scores", "input": RATE, **keys}
+        config = {"classes": ["a", "b"], "multi_label": True, "signals": {"x": signal}}
+        return edgefuse.load(edgefuse.fit(config)).decide({"x": bark}).outputs["x"][0]
+
+    assert heard() == heard(window={"hop_s": 0.1}) == pytest.approx(0.5)
+    assert heard(window={"pool": "mean"}) < 0.05
