@@ -42,6 +42,17 @@ def content_of(data: bytes) -> Literal["array", "sound", "picture"]:
     return "sound" if is_sound else "picture"
 
 
+def why_unknown(data: Encoded) -> str:
+    """Explain bytes that no decoder knows. Phones save both photos and sound in such formats."""
+    if not len(data):
+        return "it is empty"
+    if data[4:8] == b"ftyp" and bytes(data[8:11]) in (b"hei", b"mif", b"avi"):
+        return "it is a HEIC or AVIF picture; save it as JPEG or PNG"
+    if data[4:8] == b"ftyp" or data[:4] == b"\x1aE\xdf\xa3":
+        return "it is an MP4, M4A or WebM file; play it with --source, or save it as JPEG or WAV"
+    return "it is not a picture (JPEG, PNG, WebP, TIFF), a sound (WAV, FLAC, Ogg, MP3) or .npy"
+
+
 def decode_array(data: bytes) -> np.ndarray:
     """Return the array in a .npy file. Its header cannot claim more memory than the file holds."""
     file, formats = io.BytesIO(data), np.lib.format

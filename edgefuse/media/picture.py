@@ -12,7 +12,7 @@ import numpy as np
 
 from edgefuse.errors import import_extra
 from edgefuse.limits import MAX_PICTURE_PIXELS
-from edgefuse.media.files import Encoded, check_size, read_file
+from edgefuse.media.files import Encoded, check_size, read_file, why_unknown
 from edgefuse.media.needs import Needs
 
 # Pillow knows more, but hands some (EPS) to other programs.
@@ -77,16 +77,17 @@ def open_image(source: Any, needs: Needs | None = None) -> tuple[Any, tuple[int,
         size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
         if needs and image is not source and (scale := needs.scale(*size)) < 1:
             image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
+        is_reduced = image.size != (width, height)
         image.load()
         if orientation != 1:
             image = import_extra("PIL.ImageOps", "media").exif_transpose(image)
     except pillow.UnidentifiedImageError:
-        raise ValueError("it is not a picture, a sound or a .npy file") from None
+        raise ValueError(why_unknown(source)) from None
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise ValueError(f"it is over the limit of {MAX_PICTURE_PIXELS:,} pixels") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise ValueError(str(error) or "it is damaged") from error
-    return image, size
+    return image, size if is_reduced else image.size[::-1]  # Pillow turns a TIFF by itself
 
 
 def _pixels_of(image: Any) -> np.ndarray:

@@ -14,6 +14,7 @@ from edgefuse.limits import MAX_SAMPLE_RATE_HZ, MAX_SOUND_SAMPLES, MAX_SOUND_WIN
 from edgefuse.media.files import check_size, read_file
 
 _MOST_CHANNELS = 64
+_HEADER_BYTES = 4096
 
 
 class Sound:
@@ -42,7 +43,7 @@ class Sound:
         data = read_file(source) if isinstance(source, str | os.PathLike) else source
         check_size(len(data))
         try:
-            with soundfile.SoundFile(io.BytesIO(data)) as file:
+            with soundfile.SoundFile(io.BytesIO(_with_length(data))) as file:
                 _check_length(file.frames * file.channels)
                 return cls(file.read(file.frames, "float32", always_2d=True), file.samplerate)
         except soundfile.LibsndfileError as error:
@@ -86,6 +87,15 @@ def windows(samples: np.ndarray, length: int, hop: int) -> list[np.ndarray]:
     if left_over or starts[-1] != spare:
         starts.append(spare)
     return [samples[start : start + length] for start in starts]
+
+
+def _with_length(data: bytes) -> bytes:
+    """Have a WAV file read to its end if its recorder was cut off before it wrote the length."""
+    at = data.find(b"data", 12, _HEADER_BYTES) + 4
+    if data[8:12] != b"WAVE" or data[at : at + 4] != bytes(4):
+        return data
+    is_whole = int.from_bytes(data[4:8], "little") == len(data) - 8  # and truly has no samples
+    return data if is_whole else data[:at] + b"\xff" * 4 + data[at + 4 :]
 
 
 def _as_floats(samples: np.ndarray) -> np.ndarray:

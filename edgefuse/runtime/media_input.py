@@ -69,6 +69,16 @@ class MediaInput:
 
     def recognised(self, reading: Any) -> Any:
         """Return plain numbers as a `Picture` or `Sound`, unless they suit the model already."""
+        if type(reading) is Picture and self.is_sound:
+            reading.load()  # unknown bytes are tried as a picture, and this says what they are
+            raise ValueError("it is a picture, and the model takes sound")
+        if (
+            type(reading) is Sound
+            and not self.is_sound
+            and self.canvas
+            and self.canvas.channels > 2
+        ):
+            raise ValueError("it is a sound, and the model takes a picture")
         if not self._spec.media or isinstance(reading, Picture | Sound):
             return reading
         array = reading if type(reading) is np.ndarray else self.preparer.to_array(reading)

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import edgefuse
+from edgefuse.media import Picture
 from tests.helpers import FUZZ_ROUNDS, mutated, one_signal
 from tests.media.makers import encoded, frame_with, mean_colour, refused, watcher
 
@@ -43,6 +44,9 @@ def test_a_photo_is_turned_upright(colour):
     output = watcher(colour, input={"resize": "letterbox", "fill": 0})
     upright = output(np.rot90(stripe, -1))
     np.testing.assert_allclose(output(encoded(stripe, "JPEG", exif=exif)), upright, atol=2)
+    for form in ("JPEG", "PNG", "TIFF", "WEBP"):  # boxes are scaled by the size
+        picture = Picture(encoded(stripe, form, exif=exif))
+        assert picture.size == picture.pixels.shape[:2] == (80, 40)
 
 
 @pytest.mark.parametrize(("resize", "red"), [("stretch", 64), ("crop", 0), ("letterbox", 101.5)])

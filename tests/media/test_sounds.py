@@ -136,3 +136,25 @@ def test_with_several_labels_a_brief_sound_counts_in_a_long_recording(model):
 
     assert heard() == heard(window={"hop_s": 0.1}) == pytest.approx(0.5)
     assert heard(window={"pool": "mean"}) < 0.05
+
+
+def test_a_recording_that_was_cut_off_before_its_length_was_written():
+    whole = saved(tone())
+    for riff_size in (0, 36):
+        cut = whole[:4] + struct.pack("<I", riff_size) + whole[8:40] + bytes(4) + whole[44:]
+        np.testing.assert_array_equal(Sound.read(cut).samples, Sound.read(whole).samples)
+    assert not len(Sound.read(saved(tone(0))).samples)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"\0\0\0\x1cftypM4A " + bytes(40), "M4A"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), "HEIC"),
+        (b"P5 1 1 255 a", "it is a picture, and the model takes sound"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(model, data, cause):
+    with refused("ReadingError", cause):
+        watcher(model, "ab", input=RATE)(data)
