@@ -41,7 +41,7 @@ def command(
     if not artifact.calibrated:
         show.say(
             f"Wrote {output} ({size_kb:.1f} kB), uncalibrated: it asks and never acts. Run it with "
-            "--log, record outcomes with `edgefuse feedback`, then fit again on the log."
+            "--log, answer with `edgefuse review` or `feedback`, then fit again on the log."
         )
         return
     show.say(f"Wrote {output} ({size_kb:.1f} kB), fitted on {artifact.report.n_rows:,} rows.")

@@ -16,7 +16,7 @@ from edgefuse.data.arrays import table_of_mapping, table_of_npz
 from edgefuse.data.dataset import Conventions, Dataset, Table, listed, shown
 from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, refuse_headless
 from edgefuse.data.fields import Field, Fields
-from edgefuse.data.folders import table_of_folder
+from edgefuse.data.folders import are_media_files, table_of_files, table_of_folder
 from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
 from edgefuse.data.tidy import join, tidy, to_dataset
 from edgefuse.data.times import looks_like_days
@@ -100,6 +100,8 @@ def raw_tables(source: Any, fields: Fields) -> Iterator[Table]:
         yield table_of_mapping(source, fields)
     elif hasattr(source, "read"):
         yield from _text_tables(source, "the input", fields, None)
+    elif are_media_files(paths := source if isinstance(source, list | tuple) else [source]):
+        yield table_of_files([Path(path) for path in paths], fields)
     elif isinstance(source, str | os.PathLike):
         yield from _file_tables(Path(source), fields)
     else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from edgefuse.data.dataset import Column, Conventions, Table, listed
@@ -29,11 +31,25 @@ def table_of_folder(folder: Path, fields: Fields) -> Table:
     if classes := fields.by_name["label"].classes:
         labels = _label_sets(folder, labels, Names(classes))
     files = list(labels)
-    columns: dict[str, Column] = {_only_reading(folder, fields): list(files)}
+    columns: dict[str, Column] = {_only_reading(f"{folder} is a folder", fields): list(files)}
     if any(labels.values()):
         columns["label"] = list(labels.values())
     conventions, places = Conventions(folder.absolute()), [file.as_posix() for file in files]
     return Table(str(folder), list(columns), columns, len(files), conventions, files=places)
+
+
+def are_media_files(paths: Sequence[object]) -> bool:
+    """Say whether each is the path of a picture or a sound."""
+    suffixes = [isinstance(x, str | os.PathLike) and Path(x).suffix.lower() for x in paths]
+    return bool(paths) and set(suffixes) <= _SUFFIXES - {".npy"}
+
+
+def table_of_files(files: list[Path], fields: Fields) -> Table:
+    """Make a row, with no label, of each picture or sound."""
+    places = [str(file) for file in files]
+    columns: dict[str, Column] = {_only_reading(f"{files[0]} is one file", fields): list(files)}
+    source, conventions = ", ".join(places[:3]), Conventions(Path.cwd())
+    return Table(source, list(columns), columns, len(files), conventions, files=places)
 
 
 def _label_sets(folder: Path, labels: dict[Path, str], classes: Names) -> dict[Path, str]:
@@ -56,14 +72,14 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def _only_reading(folder: Path, fields: Fields) -> str:
+def _only_reading(what: str, fields: Fields) -> str:
     every = fields.by_name.values()
     names = [f.name for f in every if f.takes_files] or [
         f.name for f in every if f.role == "output"
     ]
     if len(names) != 1:
         raise DataError(
-            f"{folder} is a folder, which can hold only one reading, but the config takes "
+            f"{what}, which can hold only one reading, but the config takes "
             f"{listed(names or fields.needed)}. Name each row's files in a CSV file instead."
         )
     return names[0]

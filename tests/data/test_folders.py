@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import edgefuse
 from edgefuse.config.loading import load_config
 from edgefuse.data import read_data
+from tests.helpers import cli
+from tests.media.makers import mean_colour
 
 PLAIN = {"classes": ["cat", "dog"], "signals": {"x": {"kind": "logits"}}}
 
@@ -58,3 +61,19 @@ def test_a_gallery(tmp_path):
 def test_errors_name_the_file(tmp_path, files, signals, message):
     with pytest.raises(edgefuse.DataError, match=message):
         edgefuse.fit(PLAIN | {"signals": PLAIN["signals"] | signals}, save(tmp_path, files))
+
+
+def test_pictures_are_enrolled_and_decided_on_as_they_are(tmp_path):
+    for name, colour in {
+        "people/a/1": "red",
+        "people/b/1": "lime",
+        "c": "blue",
+        "d": "navy",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (20, 20), colour).save(tmp_path / f"{name}.PNG")
+    signal = {"kind": "embedding", "model": mean_colour(tmp_path / "m.onnx")}
+    config = {"classes": ["a", "b"], "signals": {"x": signal | {"gallery": tmp_path / "people"}}}
+    old, new = edgefuse.fit(config).save(tmp_path / "old.efz"), tmp_path / "new.efz"
+    cli("enroll", old, "c", tmp_path / "c.PNG", tmp_path / "d.PNG", "-o", new)
+    assert list(edgefuse.load(new).decide_batch(tmp_path / "d.PNG").labels) == ["c"]
