@@ -277,3 +277,9 @@ def test_a_question_is_never_shown_with_another_log_s_picture(asked, fitted, tmp
     assert make_app(other).test_client().get("/api/media/1?reading=frame").status_code == 404
     os.utime(media_of(asked, 1, 0)["frame"], (0, rows_of(asked)[0]["time"] - 60))
     assert make_app(asked).test_client().get("/api/media/1?reading=frame").status_code == 404
+
+
+def test_an_answer_nested_without_end_is_refused(asked):
+    client = make_app(asked).test_client()
+    response = client.put("/api/answers/1", data="[" * 500_000, content_type="application/json")
+    assert response.status_code == 400

@@ -101,7 +101,11 @@ def make_app(log: database.LogPath, artifact: Path | None = None, secret: str = 
 
     @app.put("/api/answers/<int:id>")
     def answer(id: int) -> Any:
-        if not isinstance(given := request.get_json(), dict):
+        try:
+            given = request.get_json()
+        except RecursionError:
+            given = None
+        if not isinstance(given, dict):
             raise DataError('expected {"label": ...}.')
         answers.answer(_checked(id), given.get("label"), given.get("enrol") is True)
         return {}
