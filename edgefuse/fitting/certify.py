@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rows import Rows, group_indexes, spans_classes
 from edgefuse.fusion.rule import NEVER
 
 CONFIDENCE = 0.9
@@ -31,28 +31,32 @@ class Sample:
     clusterings : int; in each, rows with the same number may be wrong together
     strata : int, each pair of group and class, if the promise is for these groups only. They will
         come again, so how they differ is no matter of luck
+    least_alike : 1 if folds had to split the runs, so that a fit may have learnt each by heart
     """
 
     weights: np.ndarray
     clusterings: Sequence[np.ndarray] = ()
     strata: np.ndarray | None = None
+    least_alike: float = 0.0
 
     @classmethod
     def of(cls, rows: Rows, weights: np.ndarray | None = None) -> Sample:
         runs, strata = [] if rows.run is None else [rows.run], None
         weights = (rows.weights if weights is None else weights).astype(np.float64)
-        if rows.group is not None and rows.cluster is not None and speaks_for_new_groups(rows):
-            return cls(weights, [*runs, rows.cluster])
+        if speaks_for_new_groups(rows) and (groups := group_indexes(rows.group)) is not None:
+            return cls(weights, [*runs, groups])
         if rows.group is not None and rows.run is not None:
             group = np.unique(rows.group, return_inverse=True)[1]
-            strata = np.unique(group + FEWEST_GROUPS * rows.main_class, return_inverse=True)[1]
+            strata = np.unique(group + len(rows) * rows.main_class, return_inverse=True)[1]
             if len(np.unique(rows.run)) < strata.max(initial=0) + FEWEST_GROUPS:
                 strata = None  # too few runs would be left to show how those differ
-        return cls(weights, runs, strata)
+        return cls(weights, runs, strata, float(rows.cluster is None))
 
     def take(self, rows: np.ndarray) -> Sample:
         strata = None if self.strata is None else self.strata[rows]
-        return Sample(self.weights[rows], [x[rows] for x in self.clusterings], strata)
+        return Sample(
+            self.weights[rows], [x[rows] for x in self.clusterings], strata, self.least_alike
+        )
 
     def worth(self, *losses: np.ndarray) -> np.ndarray:
         """Return how many independent rows the first 1, 2, ... of these are worth.
@@ -63,7 +67,11 @@ class Sample:
         squares = variance = np.cumsum(w * w)
         for cluster in self.clusterings:
             pairs = np.cumsum(2 * w * _earlier(w, cluster))
-            alike = max(self._correlation(loss, cluster) for loss in losses)
+            alike = max(self.least_alike, *(self._correlation(loss, cluster) for loss in losses))
+            # A few outliers can hide that rows are near copies. Ranks cannot, though they overstate
+            # any weaker likeness, which the power takes away.
+            ranks = np.unique(losses[-1], return_inverse=True)[1]
+            alike = max(alike, self._correlation(ranks, cluster) ** 4 if ranks.any() else 0)
             variance = np.maximum(variance, squares + alike * pairs)
         return np.cumsum(w) ** 2 / variance
 
@@ -78,7 +86,7 @@ class Sample:
             loss - np.bincount(strata, w * loss)[strata] / np.bincount(strata, w)[strata]
         )
         sums, variance = np.bincount(cluster, residuals), residuals @ residuals
-        if not variance > 1e-20:
+        if not variance > 1e-12 * np.square(w * loss).sum():
             return 0.0 if loss.dtype == bool else 1.0
         between = sums @ sums * n_clusters / (n_clusters - 1)
         return float(np.clip((between / variance - 1) * (w @ w) / n_pairs, 0, 1))
@@ -86,7 +94,9 @@ class Sample:
 
 def speaks_for_new_groups(rows: Rows) -> bool:
     """Whether the rows have groups, and enough to show how much one differs from another."""
-    return rows.group is not None and len(np.unique(rows.group)) >= FEWEST_GROUPS
+    if rows.group is None or len(np.unique(rows.group)) < FEWEST_GROUPS:
+        return False
+    return spans_classes(group_indexes(rows.group), rows.main_class)  # not if each is a class
 
 
 def rows_needed(limit: float) -> int:
@@ -117,7 +127,9 @@ def lowest_threshold(
     total, errors, claimed = (np.cumsum(sample.weights * x) for x in (1, wrong, 1 - confidence))
     # The rows that may act can have too few errors to show how alike they are: near misses count.
     may_act = (claimed <= max_error * total) | (total <= total[-1] / 2)
-    loss = (~wrong - confidence) ** 2
+    # Confidences at the cap differ only by rounding, which would pass for independence.
+    capped = np.where(confidence > confidence[0] - 1e-6, confidence[0], confidence)
+    loss = (~wrong - capped.astype(np.float64)) ** 2
     n_rows = sample.worth(may_act * loss, loss)[ends]
     overconfidence = max((errors[may_act][-1:].sum() + 1) / (claimed[may_act][-1:].sum() + 1), 1)
     hoped = np.minimum(overconfidence * (claimed / total)[ends] + 1 / n_rows, 1)
@@ -140,7 +152,7 @@ def highest_guard(
     order = np.flatnonzero(missed)[np.argsort(probability[missed], kind="stable")]
     rates = np.append(0, np.cumsum(sample.weights[order])) / sample.weights.sum()
     lowest = np.isin(np.arange(len(missed)), order[rates[:-1] < max_miss])
-    n_rows = sample.worth((1 - probability) ** 2, lowest)[-1]
+    n_rows = sample.worth(lowest, (1 - probability) ** 2)[-1]
     n_passed = np.count_nonzero(_p_value(n_rows, rates, max_miss) <= _RISK)
     if n_passed > len(order):
         return NEVER

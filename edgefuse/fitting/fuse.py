@@ -11,9 +11,10 @@ import numpy as np
 from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, choose_form
 from edgefuse.fitting.class_terms import ClassTerms, with_matrices, with_offsets
+from edgefuse.fitting.dropout import SignalDropout
 from edgefuse.fitting.face_value import UnfittedSignal, build_fuser, declared_log_prior
 from edgefuse.fitting.loss import LogLoss, by_class, clearly_better, row_losses
-from edgefuse.fitting.rows import HeldOut, Rows, SignalDropout, smoothed_log_prior
+from edgefuse.fitting.rows import HeldOut, Rows, smoothed_log_prior
 from edgefuse.fitting.scaling import class_basis, fit_scaling
 from edgefuse.fitting.terms import PlainFit
 from edgefuse.fitting.trust import fit_trust

@@ -115,8 +115,8 @@ def assumptions(rows: Rows) -> str:
         return f"It holds on average over new groups like these {len(names):,}. {text}"
     if names:
         return (
-            f"The promise is for these {len(names)} groups only ({listed(names)}): it takes "
-            f"{certify.FEWEST_GROUPS} or more to speak for new ones. {text}"
+            f"The promise is for these {len(names)} groups only ({listed(names)}): to speak for "
+            f"new ones it takes {certify.FEWEST_GROUPS}, with several for each class. {text}"
         )
     return (
         "Neighbouring rows repeat each other, and so count for less. " * (rows.run is not None)

@@ -1,4 +1,4 @@
-"""The rows that are fitted on, and the ways of splitting, thinning and hiding them."""
+"""The rows that are fitted on, and the ways of splitting and thinning them."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ from edgefuse.fusion.rule import DecisionPolicy
 from edgefuse.fusion.softmax import empty_scores
 
 N_FOLDS = 5
-_ROWS_WITH_DROPOUT = 6000  # few rows are repeated, each time hiding other signals, up to this many
-_MOST_REPEATS, _MANY_CLASSES = 8, 4000
-_RUNS_PER_CLASS = 2 * N_FOLDS
+_MANY_CLASSES = 4000
+_RUNS_PER_CLASS = N_FOLDS
 # Each optional column, and what stands in it for rows that come from a source without it.
 _BLANKS = {"group": "", "site": "", "task": "", "time": np.nan, "skipped": False}
 _BLANKS |= {
@@ -141,8 +140,8 @@ class Rows:
             find_runs(rows.outputs, rows.main_class, rows.order),
             group_indexes(rows.group),
         )
-        if cluster is None and run is not None and _can_be_folds(run, rows.main_class):
-            cluster = run
+        if not spans_classes(cluster, rows.main_class):
+            cluster = run if spans_classes(run, rows.main_class, _RUNS_PER_CLASS) else None
         return replace(rows, weights=weights.astype(np.float32), run=run, cluster=cluster)
 
     @property
@@ -252,37 +251,12 @@ class HeldOut(NamedTuple):
         return scores, *policy.judge(fuser.probabilities(scores), scores, trust, available)
 
 
-class SignalDropout(NamedTuple):
-    """Modality dropout (Neverova et al. 2016): each row as recorded, then with signals hidden."""
-
-    rows: np.ndarray  # int (copies,), the row that each copy repeats
-    keep: np.ndarray  # bool (copies, signals)
-    weights: np.ndarray  # float32 (copies,); the hidden copies of a row have half of its weight
-
-    @classmethod
-    def of(cls, n_rows: int, names: Sequence[str], most_copies: int) -> SignalDropout:
-        most = min(_ROWS_WITH_DROPOUT // n_rows, _MOST_REPEATS, most_copies // n_rows - 1)
-        repeats = max(1, most) if len(names) > 1 else 0
-        rng = np.random.default_rng(2)
-        # Drawn by name, so that the order of the signals in the config does not matter.
-        draws = rng.random((n_rows * repeats, len(names)))[:, np.argsort(np.argsort(names))]
-        rate = np.maximum(rng.uniform(0.1, 0.9, len(draws)), draws.min(axis=1))
-        keep = np.vstack((np.ones((n_rows, len(names)), bool), draws <= rate[:, None]))
-        weights = np.full(len(keep), 0.5 / max(repeats, 1), np.float32)
-        weights[:n_rows] = 0.5 if repeats else 1
-        return cls(np.tile(np.arange(n_rows), repeats + 1), keep, weights)
-
-    def applied(self, rows: Rows) -> Rows:
-        """Return the copies as rows of their own."""
-        copies = rows.take(self.rows)
-        outputs = copies.outputs.only(self.keep)
-        return replace(copies, outputs=outputs, weights=copies.weights * self.weights)
-
-
-def _can_be_folds(run: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether nearly every row's class has enough runs that no fold would take most of it."""
-    pairs = np.unique(labels * (run.max() + 1) + run)
-    return bool(np.mean(np.bincount(pairs // (run.max() + 1))[labels] >= _RUNS_PER_CLASS) >= 0.95)
+def spans_classes(cluster: np.ndarray | None, labels: np.ndarray, least: int = 2) -> bool:
+    """Whether most rows' class is in at `least` so many clusters, and so outlives a fold."""
+    if cluster is None:
+        return False
+    pairs = np.unique(labels * (cluster.max() + 1) + cluster)
+    return bool(np.mean(np.bincount(pairs // (cluster.max() + 1))[labels] >= least) >= 0.9)
 
 
 def effective_weights(weights: np.ndarray) -> np.ndarray:

@@ -10,11 +10,12 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form, calibrate
+from edgefuse.fitting.dropout import SignalDropout
 from edgefuse.fitting.face_value import UnfittedSignal, build_fuser
 from edgefuse.fitting.loss import LogLoss
 from edgefuse.fitting.overlap import fit_overlap
 from edgefuse.fitting.regression import Regression
-from edgefuse.fitting.rows import Rows, SignalDropout, rows_within, smoothed_log_prior
+from edgefuse.fitting.rows import Rows, rows_within, smoothed_log_prior
 from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgefuse.fitting.dropout import SignalDropout
 from edgefuse.fitting.loss import LogLoss, clearly_better, minimise, row_losses
-from edgefuse.fitting.rows import Rows, SignalDropout
+from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.pooling import trust_cues, trust_factors
 

@@ -13,7 +13,7 @@ from edgefuse.cli.starter import EXAMPLE
 from edgefuse.fitting.certify import Sample, lowest_threshold
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.outputs import Outputs
-from tests.helpers import one_signal, problem, runtime_of, softmax
+from tests.helpers import loss_on, one_signal, problem, runtime_of, softmax
 
 
 def rows_of(data):
@@ -53,6 +53,12 @@ def test_rows_sorted_by_class_do_not_repeat_but_shuffled_frames_with_a_time_do()
     artifact = edgefuse.fit(simulated.CONFIG, {n: x[order] for n, x in frames.items()})
     assert simulated.outcome(artifact, data)[0] == 0
     assert "47 confident independent rows" in artifact.report.warnings[-1]
+
+
+@pytest.mark.parametrize("n_events", [8, 12, 30])
+def test_a_few_long_events_certify_nothing(n_events):
+    rows = simulated.ungrouped(simulated.events(n_events, 50, 1))
+    assert simulated.outcome(edgefuse.fit(simulated.CONFIG, rows), rows)[0] == 0
 
 
 def test_three_wearers_still_act_and_are_named():
@@ -196,3 +202,18 @@ def test_folds_of_runs_never_take_a_whole_class():
     rows = rows_of({n: x[np.argsort(data["label"], kind="stable")] for n, x in data.items()})
     assert rows.run is not None
     assert all(np.bincount(rows.labels[own], minlength=3).min() > 0 for own, _ in rows.splits)
+
+
+def test_rows_sorted_or_grouped_by_class_fit_as_shuffled_ones_do():
+    data, test = (simulated.ungrouped(simulated.events(n, 1, n)) for n in (900, 20_000))
+    by_class = {n: x[np.argsort(data["label"])] for n, x in data.items()}
+    shuffled, *others = (
+        (
+            loss_on(edgefuse.load(a), test),
+            a.report.summary[-1].accuracy_after,
+            simulated.outcome(a, test)[0],
+        )
+        for rows in (data, by_class, by_class | {"group": by_class["label"]})
+        for a in [edgefuse.fit(simulated.CONFIG, rows)]
+    )
+    np.testing.assert_allclose(others, [shuffled, shuffled], rtol=0.04)

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.fitting.calibrate import Form
+from edgefuse.fitting.dropout import SignalDropout
 from edgefuse.fitting.face_value import UnfittedSignal, build_fuser, declared_log_prior
 from edgefuse.fitting.fuse import FusionFit
 from edgefuse.fitting.multi_label.calibrate import (
@@ -21,7 +22,7 @@ from edgefuse.fitting.multi_label.calibrate import (
 from edgefuse.fitting.multi_label.cells import Cells, fit_amounts
 from edgefuse.fitting.multi_label.join import Joiner
 from edgefuse.fitting.multi_label.prior import Prior, Rates
-from edgefuse.fitting.rows import HeldOut, Rows, SignalDropout
+from edgefuse.fitting.rows import HeldOut, Rows
 from edgefuse.fitting.values import counts_of
 from edgefuse.fusion.fuser import Fuser
 

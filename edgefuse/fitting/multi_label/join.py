@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from edgefuse.fitting.dropout import SignalDropout
 from edgefuse.fitting.loss import binary_losses
 from edgefuse.fitting.mixed import MixedModel
 from edgefuse.fitting.multi_label.calibrate import Calibration
 from edgefuse.fitting.multi_label.cells import Cells
 from edgefuse.fitting.overlap import fit_overlap
-from edgefuse.fitting.rows import SignalDropout
 from edgefuse.fusion.softmax import sigmoid
 from edgefuse.fusion.stack import Term
 
