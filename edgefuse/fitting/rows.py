@@ -136,10 +136,13 @@ class Rows:
                 f"{self.source} has fewer than 2 labelled rows. Give each row's true class."
             )
         weights = effective_weights(rows.weights.astype(np.float64))
-        run, cluster = (
-            find_runs(rows.outputs, rows.main_class, rows.order),
-            group_indexes(rows.group),
-        )
+        kinds = rows.main_class
+        for column in (x for x in (rows.site, rows.part) if x is not None):
+            # Rows may share the level of their site or file and still not repeat each other.
+            place = np.unique(column, return_inverse=True)[1]
+            if spans_classes(rows.main_class, place):
+                kinds = np.unique(kinds * len(rows) + place, return_inverse=True)[1]
+        run, cluster = find_runs(rows.outputs, kinds, rows.order), group_indexes(rows.group)
         if not spans_classes(cluster, rows.main_class):
             cluster = run if spans_classes(run, rows.main_class, _RUNS_PER_CLASS) else None
         return replace(rows, weights=weights.astype(np.float32), run=run, cluster=cluster)

@@ -16,9 +16,9 @@ _FADED = 0.1  # of the autocorrelation between neighbours
 def find_runs(outputs: Outputs, labels: np.ndarray, order: np.ndarray) -> np.ndarray | None:
     """Return int (rows,), shared by the rows of one run; None if the rows seem independent.
 
-    `labels` is int (rows,), and `order` lists the rows as they were recorded. Runs are about as
-    long as the outputs take to forget themselves, and end where those jump furthest: the batches
-    of the method of batch means (Geyer 1992).
+    `labels` (rows,) numbers the classes, site by site, and `order` lists the rows as recorded. Runs
+    are about as long as the outputs take to forget themselves, and end where those jump furthest:
+    the batches of the method of batch means (Geyer 1992).
     """
     some = np.concatenate([part[:_STRETCH_ROWS] for part in np.array_split(order, _STRETCHES)])
     if len(order) < 20 or not _repeats(_residuals(outputs.take(some), labels[some])):

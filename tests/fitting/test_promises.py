@@ -98,6 +98,14 @@ def test_max_miss_holds_at_each_site(tmp_path):
     assert [runtime.decide({"x": 1.0}, site=s).action for s in ("big", "dim")] == ["act", "ask"]
 
 
+def test_a_site_at_another_level_is_not_a_run():
+    data = line(3000, 0, ["north", "south"], [0.5, 0.5])
+    data["x"] += 1.5 * (data["site"] == "south")
+    config = one_signal("scores") | {"decision": {"threshold": 0.5, "max_miss": {"b": 0.05}}}
+    artifact = edgefuse.fit(config, data)
+    assert artifact.sites == ("north", "south") and not artifact.report.warnings
+
+
 def test_max_error_holds_at_each_site():
     def rows(seed, n_good, n_poor):
         strength = np.repeat([2.2, 1.3], [n_good, n_poor])
