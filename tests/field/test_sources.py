@@ -109,6 +109,17 @@ def test_no_sample_of_a_recording_goes_unheard(artifact, tmp_path, rate_hz, chan
     assert is_heard.any(0).all() and is_heard.any(1).all() and len(records) == 66
 
 
+def test_a_period_hears_and_keeps_all_of_its_sound(artifact, tmp_path, log):
+    samples = np.zeros(22 * RATE_HZ)
+    samples[RATE_HZ], samples[-RATE_HZ] = 0.01, 0.8
+    soundfile.write(tmp_path / "s.wav", samples, RATE_HZ)
+    given = artifact, "--source", f"audio={tmp_path / 's.wav'}", "--every"
+    records = ran(*given, 10, "--log", log, "--keep-asked", tmp_path / "asked")
+    assert [r["action"] for r in records] == ["ask", "ask", "act"]
+    assert soundfile.read(*(tmp_path / "asked").glob("1-*.wav"))[0].argmax() == RATE_HZ
+    assert "unheard" in ran(*given, 120, status=2)
+
+
 def test_a_picture_and_its_sound_play_together_and_are_kept(artifact, tmp_path, log):
     video = write_video(tmp_path / "v.mkv", [picture(GREY)] * 20)
     soundfile.write(tmp_path / "s.flac", np.repeat([0, 0.8], RATE_HZ), RATE_HZ)

@@ -19,8 +19,9 @@ from edgefuse.field.sources.recorder import Recorder
 from edgefuse.field.sources.site import Site
 from edgefuse.field.sources.sites import Sites
 from edgefuse.field.sources.spec import SiteSpec, SourceSpec, check_readings
-from edgefuse.limits import MAX_WAITING_BYTES
+from edgefuse.limits import MAX_WAITING_BYTES, MAX_WAITING_SOUND_S
 from edgefuse.runtime import Runtime
+from edgefuse.runtime.latest import DEFAULT_MAX_AGE_S
 from edgefuse.runtime.scheduler import clock_s
 
 Job = Callable[[], None]
@@ -75,7 +76,13 @@ class Loop:
         self._posting, self._n_posted, self._n_taken = threading.Lock(), 0, 0
         self._is_stopped = self._is_flooded = False
         self._refusal: str | None = None
-        for source in sources:
+        for site, name, source in self._sources:
+            wait_s = min(site.roles.max_age_s[name] or DEFAULT_MAX_AGE_S, MAX_WAITING_SOUND_S)
+            if source.audio and every_s and every_s > wait_s:
+                raise ConfigError(
+                    f"--every {every_s:g} would leave some of {name!r} unheard, since sound waits "
+                    f"{wait_s:g} s. Shorten it, or raise `max_age_s` (to {MAX_WAITING_SOUND_S})."
+                )
             if source.address:
                 hardware.library_for(source)  # no retry would bring one that is not installed
         self._playback = Playback([own for own in self._sources if own[2].is_recording], recorder)
@@ -164,7 +171,9 @@ class Loop:
         timer: Callable[[], float | None] = time.time if spec.sources else lambda: None
         if any(source.is_recording for source in spec.sources.values()):
             timer = lambda: self._played_s  # noqa: E731
-        return Site(name, spec, self.runtime, self.recorder, self.clock, timer, reuses)
+        return Site(
+            name, spec, self.runtime, self.recorder, self.clock, timer, reuses, self.every_s
+        )
 
     def _work(self, until_s: float) -> None:
         """Wait for a job, and do it and all that have come by then."""

@@ -26,7 +26,8 @@ class Chunk(NamedTuple):
 class Microphone:
     """Holds sound back until there is enough, so that no model hears a window of mostly padding."""
 
-    def __init__(self) -> None:
+    def __init__(self, every_s: float | None = None) -> None:
+        self._clip_s = max(_CLIP_S, every_s or 0)  # a question's clip has all that was heard for it
         self._form = (0, 0)  # rate and channels
         self.clear()
 
@@ -70,6 +71,6 @@ class Microphone:
         self._chunks, self._n_waiting = [rest], len(rest)
         self._given.append(ready)
         self._n_given += n_samples
-        while self._n_given - len(self._given[0]) >= max(_CLIP_S, needs.window_s) * rate_hz:
+        while self._n_given - len(self._given[0]) >= max(self._clip_s, needs.window_s) * rate_hz:
             self._n_given -= len(self._given.popleft())
         return Sound(ready, rate_hz)

@@ -63,4 +63,4 @@ class Playback:
             yield _Cue(end_s, site, partial(self._recorder.complain, problem))
         if source.audio:  # a moment later, so that the last whole hop gets its own decision
             yield _Cue((end_s or 0) + 2 * _INSTANT_S, site, partial(site.hear, name, None))
-        yield _Cue((end_s or 0) + _LINGER_S, site, partial(site.drop, name))
+        yield _Cue((end_s or 0) + _LINGER_S, site, partial(site.end, name))

@@ -41,6 +41,7 @@ class Site:
         clock: Callable[[], float],
         timer: Callable[[], float | None],
         reuses: bool = True,
+        every_s: float | None = None,
     ) -> None:
         self.name, self.spec, self.clock = name or runtime.site, spec, clock
         self._recorder, self._timer, self._reuses = recorder, timer, reuses
@@ -53,7 +54,7 @@ class Site:
         self._triggers: dict[str, bool] = {}
         self._media: dict[str, Any] = {}
         self._looked_s = self._frame_s = self._heard_s = -math.inf
-        self._microphones = {n: Microphone() for n, source in spec.sources.items() if source.audio}
+        self._microphones = {n: Microphone(every_s) for n, own in spec.sources.items() if own.audio}
         self._live = [name for name, source in spec.sources.items() if source.is_live]
         self._use(runtime)
 
@@ -118,6 +119,11 @@ class Site:
         """Forget what a camera, a microphone or a recording has given."""
         (self._cameras.get(name) or self._microphones[name]).clear()
         self.take(name, None)
+
+    def end(self, name: str) -> None:
+        """Drop a recording that is over, once its last part of a period has had a record."""
+        self.step(self.is_due)
+        self.drop(name)
 
     def lose(self, name: str, why: str) -> None:
         """Do without a camera or microphone until it is back."""
