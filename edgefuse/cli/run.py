@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _BLOCK_ROWS, _BLOCK_ROWS_WITH_MODELS = 16_384, 256
 _LEAST_FOR_A_BATCH = 8
+_LONGEST_RECORDING_S = 1e8  # a larger time is a date
 
 
 @click.command("run")
@@ -109,13 +111,16 @@ class _Table:
 
     def __init__(self, classes: tuple[str, ...]) -> None:
         width = min(max(5, *map(len, classes)), 30)
-        self._line, self._n_rows = f"{{:>7}}  {{:<{width}}}  {{:>10}}  {{:<7}}  {{}}", 0
+        self._line, self._n_rows = f"{{:>7}}  {{}}{{:<{width}}}  {{:>10}}  {{:<7}}  {{}}", 0
 
     def write(self, lines: str) -> None:
         for record in map(json.loads, lines.splitlines()):
             if not self._n_rows:
                 heads = "Label", "Confidence", "Action", "Why, and what is missing"
-                click.secho(self._line.format("Row", *heads), bold=True)
+                click.secho(
+                    self._line.format("Row", f"{'Time':>10}  " * ("time" in record), *heads),
+                    bold=True,
+                )
             self._n_rows += 1
             if "error" in record:
                 click.secho(show.printable(f"{self._n_rows:>7}  {record['error']}"), fg="red")
@@ -127,8 +132,17 @@ class _Table:
         place = " ".join(record[key] for key in ("site", "task") if key in record)
         return (
             record.get("id", self._n_rows),
+            f"{_clock(record['time']):>10}  " if "time" in record else "",
             record["label"] or ", ".join(record.get("labels", ())) or "-",
             f"{record['confidence']:.1%}",
             record["action"],
             "; ".join(filter(None, [place, record["reason"], *missing])),
         )
+
+
+def _clock(time_s: float) -> str:
+    """Show the time of day, or how far into its recording a record is."""
+    if time_s > _LONGEST_RECORDING_S:
+        return time.strftime("%H:%M:%S", time.localtime(time_s))
+    minutes, tenths = divmod(round(time_s * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"

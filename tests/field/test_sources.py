@@ -19,6 +19,7 @@ from click.testing import CliRunner
 
 import edgefuse
 from edgefuse.cli import cli
+from edgefuse.cli.run import _Table
 from edgefuse.field.sources import capture
 from edgefuse.field.sources.spec import SourceSpec
 from tests.field.helpers import rows_of
@@ -118,6 +119,13 @@ def test_a_period_hears_and_keeps_all_of_its_sound(artifact, tmp_path, log):
     assert [r["action"] for r in records] == ["ask", "ask", "act"]
     assert soundfile.read(*(tmp_path / "asked").glob("1-*.wav"))[0].argmax() == RATE_HZ
     assert "unheard" in ran(*given, 120, status=2)
+
+
+def test_the_table_says_when_in_a_recording(capsys):
+    record = {"label": "red", "confidence": 1, "action": "act", "reason": None, "missing": {}}
+    _Table(("red",)).write(json.dumps(record | {"time": 3659.97}))
+    heads, row = map(str.split, capsys.readouterr().out.splitlines())
+    assert (heads[:3], row[:3]) == (["Row", "Time", "Label"], ["1", "1:01:00.0", "red"])
 
 
 def test_a_picture_and_its_sound_play_together_and_are_kept(artifact, tmp_path, log):
