@@ -123,7 +123,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
         key, readings = key + CROP_SUFFIX, config.readings_of(name)
         _need(name + CROP_SUFFIX not in config.signals, key, "a signal has this name; rename it")
         _need(len(readings) == 1, key, "needs a model that takes one reading, the picture")
-        _need(0 <= crop.pad <= 10, f"{key}.pad", "must be a share of the box, as in 0.1")
+        _need(0 <= crop.pad < 5, f"{key}.pad", "must be a share of the box, as in 0.1")
         _share(crop.min_score, f"{key}.min_score")
         _check_model(crop.detector(readings[0]), key)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import Config
+from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError, ReadingError
 from edgefuse.fusion import reasons
+from edgefuse.fusion.gallery import Gallery
 from edgefuse.runtime.node_rows import NodeRows
 from edgefuse.runtime.nodes import Node
 from edgefuse.runtime.signals import Signal
@@ -57,6 +61,30 @@ def embed(
             f"{owner}. Add a clearer picture, or lower `crop.min_score`."
         )
     return ran.outputs[kept], kept
+
+
+def gallery_notes(
+    name: str, gallery: Gallery, config: Config, examples: np.ndarray, kept: np.ndarray
+) -> Iterator[str]:
+    """Warn of examples that `embed` left out, and of classes that the gallery cannot tell apart."""
+    if left_out := sorted(set(range(len(examples))).difference(kept.tolist())):
+        shown = [
+            Path(x).name if isinstance(x := examples[i], str | Path) else f"{i + 1}"
+            for i in left_out
+        ]
+        yield (
+            f"Signal {name!r}: nothing was detected in these gallery examples, so they are left "
+            f"out: {listed(shown)}."
+        )
+    owners: dict[bytes, int] = {}
+    for vector, k in zip(gallery.vectors, gallery.classes.tolist(), strict=True):
+        if (other := owners.setdefault(np.rint(vector * 1000).astype(np.int16).tobytes(), k)) != k:
+            yield (
+                f"Signal {name!r}: {config.classes[other]!r} and {config.classes[k]!r} have an "
+                "example with the same embedding, so one could pass as the other. One file may be "
+                "under both names, or the model may need its `input: {mean, std}`."
+            )
+            return
 
 
 def _with_room_around(node: Node, example: Any) -> np.ndarray | None:

@@ -71,6 +71,8 @@ def fit(
             )
         else:
             artifact, held = _uncalibrated(setup), None
+    warnings = (*setup.notes, *artifact.report.warnings)
+    artifact = replace(artifact, report=replace(artifact.report, warnings=warnings))
     if old is None:
         return artifact
     artifact, more = refitted_corrections(refit.with_input_ranges(artifact, old), old, held)

@@ -20,7 +20,7 @@ from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError
 from edgefuse.fitting.baking import bake_config
 from edgefuse.fitting.cache import OutputCache
-from edgefuse.fitting.embedding import embed
+from edgefuse.fitting.embedding import embed, gallery_notes
 from edgefuse.fitting.findings import check_kinds
 from edgefuse.fitting.input_ranges import Survey
 from edgefuse.fitting.rows import Rows
@@ -46,6 +46,7 @@ class Setup:
     references: dict[str, Reference] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)  # of the inputs that `rows_of` has had
+    notes: list[str] = field(default_factory=list)  # warnings about the galleries
 
     @property
     def models(self) -> dict[str, Model]:
@@ -160,6 +161,7 @@ def open_setup(
                 examples, classes = read_gallery(folder / spec.gallery, config, name)
                 embeddings, kept = embed(signal, examples, [config.classes[k] for k in classes])
                 setup.galleries[name] = make_gallery(embeddings, classes[kept])
+                setup.notes += gallery_notes(name, setup.galleries[name], config, examples, kept)
                 baked.signals[name] = replace(spec, gallery=Path(spec.gallery).name)
         yield setup
 

@@ -133,3 +133,15 @@ def test_a_chain_is_evaluated_and_profiled(chain):
     artifact = edgefuse.fit(config_of(thing=chain), rows())
     assert edgefuse.evaluate(artifact, rows(30)).to_dict()
     assert list(edgefuse.profile(artifact, seconds=0.1).signals) == ["thing.crop", "thing"]
+
+
+def test_fit_warns_of_a_gallery_picture_left_out_or_under_two_names(chain, tmp_path):
+    files = {"red/a": RED, "red/nobody": 0, "green/a": GREEN, "blue/a": GREEN}
+    for name, colour in files.items():
+        (tmp_path / "people" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"people/{name}.png").write_bytes(encoded(frame_with(colour)))
+    face = chain | {"kind": "embedding", "gallery": tmp_path / "people"}
+    with pytest.warns(edgefuse.FitWarning) as caught:
+        edgefuse.fit(config_of(face=face))
+    left_out, same = (str(warning.message) for warning in caught)
+    assert "nobody.png" in left_out and "'blue' and 'green' have an example" in same
