@@ -46,11 +46,8 @@ def fit_to(pixels: np.ndarray, canvas: Canvas, region: Region = WHOLE) -> tuple[
 
     part = pixels[top:bottom, left:right]
     fitted = _resized(part, inner_height, inner_width)
-    if part.shape[2] == 4 and canvas.channels < 4:
-        # White goes under first, or hidden colours would bleed into the edges.
-        is_opaque = fitted[..., 3].min() == 255
-        fitted = fitted[..., :3] if is_opaque else _resized(_on_white(part), *fitted.shape[:2])
-    fitted = _in_channels(_at_depth(fitted, canvas.bits), canvas)
+    resized = _on_white if part.shape[2] == 4 and canvas.channels < 4 else _resized
+    fitted = _in_channels(_at_depth(resized(part, inner_height, inner_width), canvas.bits), canvas)
     bar_left, bar_top = (width - inner_width) // 2, (height - inner_height) // 2
     if (inner_height, inner_width) != (height, width):
         grey = _LETTERBOX_GREY if canvas.fill is None else canvas.fill
@@ -93,11 +90,13 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.atleast_3d(cv2.resize(pixels, (width, height)))
 
 
-def _on_white(pixels: np.ndarray) -> np.ndarray:
+def _on_white(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize colours times their alpha, so that hidden ones do not bleed into the edges."""
     if pixels.dtype != np.uint8:
         raise ValueError(f"it has transparency, which needs 8 bits, not {pixels.dtype}")
-    colour, alpha = pixels[..., :3], pixels[..., 3:].astype(np.uint16)
-    return (255 - ((255 - colour) * alpha + 127) // 255).astype(np.uint8)
+    cv2 = _opencv()
+    weighted = _resized(cv2.cvtColor(pixels, cv2.COLOR_RGBA2mRGBA), height, width)
+    return weighted[..., :3] + (255 - weighted[..., 3:])
 
 
 def _at_depth(pixels: np.ndarray, bits: int | None) -> np.ndarray:

@@ -85,6 +85,7 @@ def _opened(av: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
     ) as container:
         if (stream := container.streams.best(source.kind)) is None or not stream.codec_context:
             raise DataError(f"it holds no {source.kind} that FFmpeg can decode")
+        stream.codec_context.options = {"max_pixels": str(MAX_PICTURE_PIXELS)}
         yield container, stream
 
 
