@@ -46,8 +46,10 @@ def fit_to(pixels: np.ndarray, canvas: Canvas, region: Region = WHOLE) -> tuple[
 
     part = pixels[top:bottom, left:right]
     fitted = _resized(part, inner_height, inner_width)
-    resized = _on_white if part.shape[2] == 4 and canvas.channels < 4 else _resized
-    fitted = _in_channels(_at_depth(resized(part, inner_height, inner_width), canvas.bits), canvas)
+    if part.shape[2] == 4 and canvas.channels < 4:
+        is_opaque = fitted[..., 3].min() == 255
+        fitted = fitted[..., :3] if is_opaque else _on_white(part, inner_height, inner_width)
+    fitted = _in_channels(_at_depth(fitted, canvas.bits), canvas)
     bar_left, bar_top = (width - inner_width) // 2, (height - inner_height) // 2
     if (inner_height, inner_width) != (height, width):
         grey = _LETTERBOX_GREY if canvas.fill is None else canvas.fill
