@@ -6,7 +6,8 @@ import contextlib
 import functools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,18 +70,17 @@ class OnnxEngine:
 
         weights = {name: source.read(name) for name in sorted(contents.weight_files)}
         self._weights = weights  # some versions use them in place
-        settings = _settings(weights)
-        settings.intra_op_num_threads = threads
-        settings.inter_op_num_threads = 1
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        if onnx_providers.needs_fixed_shapes(place):
-            for axis in _batch_axes(data, weights):
-                settings.add_free_dimension_override_by_name(axis, 1)
-
+        fixed = (
+            _batch_axes(data, source, weights) if onnx_providers.needs_fixed_shapes(place) else ()
+        )
         # QNN reports on its compiler to stdout, where `run` writes its decisions.
         quiet = held_back(_QNN_LINE, STDOUT) if place.use == "qnn" else contextlib.nullcontext()
-        with held_back(_LOG_LINE) as log, quiet:
+        with held_back(_LOG_LINE) as log, quiet, _settings(source, weights) as settings:
+            settings.intra_op_num_threads, settings.inter_op_num_threads = threads, 1
+            settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            for axis in fixed:
+                settings.add_free_dimension_override_by_name(axis, 1)
             self.provider, providers = onnx_providers.configure(
                 ort, settings, place, threads, options, [data, *weights.values()]
             )
@@ -139,23 +139,38 @@ class OnnxEngine:
         self._session = None  # a run in progress holds its own reference
 
 
-def _settings(weights: dict[str, bytes]) -> Any:
+@contextlib.contextmanager
+def _settings(source: ModelSource, weights: dict[str, bytes]) -> Iterator[Any]:
+    """Yield session options with any external weights: in memory, or for 1.23 as a folder."""
     settings = library().SessionOptions()
     settings.log_severity_level = _FATAL  # errors reach us as exceptions
-    if weights:
-        buffers = [np.frombuffer(blob, np.uint8) for blob in weights.values()]
-        settings.add_external_initializers_from_files_in_memory(
-            list(weights), buffers, [len(buffer) for buffer in buffers]
-        )
-    return settings
+    folder_key = "session.model_external_initializers_file_folder_path"
+    with contextlib.ExitStack() as stack:
+        if weights and hasattr(settings, "add_external_initializers_from_files_in_memory"):
+            buffers = [np.frombuffer(blob, np.uint8) for blob in weights.values()]
+            settings.add_external_initializers_from_files_in_memory(
+                list(weights), buffers, [len(buffer) for buffer in buffers]
+            )
+        elif weights and source.embedded is None:
+            settings.add_session_config_entry(folder_key, str(source.path.absolute().parent))
+        elif weights:
+            import tempfile
+
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgefuse-")))
+            for name, blob in weights.items():  # `scan_onnx` has kept each name inside its folder
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(blob)
+            settings.add_session_config_entry(folder_key, str(folder))
+        yield settings
 
 
-def _batch_axes(data: bytes, weights: dict[str, bytes]) -> set[str]:
+def _batch_axes(data: bytes, source: ModelSource, weights: dict[str, bytes]) -> set[str]:
     """Name the open first axes of a model's inputs, unless its outputs show them to be time."""
-    ort, settings = library(), _settings(weights)
-    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.intra_op_num_threads = 1
-    with contextlib.suppress(Exception):  # the real session says what is wrong
+    ort = library()
+    # The real session says what is wrong.
+    with contextlib.suppress(Exception), _settings(source, weights) as settings:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.intra_op_num_threads = 1
         plain = ort.InferenceSession(data, settings, ["CPUExecutionProvider"])
         if any(not out.shape or not isinstance(out.shape[0], int) for out in plain.get_outputs()):
             firsts = [value.shape[0] for value in plain.get_inputs() if value.shape[1:]]
