@@ -102,6 +102,8 @@ def _as_floats(samples: np.ndarray) -> np.ndarray:
     if samples.dtype.kind not in "iuf":
         raise ValueError(f"they are {samples.dtype.name}, not numbers")
     _check_length(samples.size)
+    if samples.dtype == np.float32 and samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS:
+        return samples
     shaped = samples.squeeze() if samples.ndim > 2 else samples
     shaped = shaped[:, None] if shaped.ndim == 1 else shaped
     if shaped.ndim == 2 and 0 < len(shaped) <= _MOST_CHANNELS < shaped.shape[1]:

@@ -19,6 +19,7 @@ Timed = Iterator[tuple[float, Any]]  # seconds on the source's clock, and a fram
 STALLED = "it has stalled"
 _OPEN_S = 10.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 4.0
+_CHUNKS_AHEAD = 16  # of a recording: after each run of a model, FFmpeg starts from a cold cache
 _WAV_PACKET_BYTES = {True: 1 << 13, False: 1 << 16}  # by whether it is live; fewer cost less
 
 
@@ -131,14 +132,22 @@ def _chunks(av: Any, source: SourceSpec, chunk_s: float) -> Timed:
     end_s = 0.0
     with _opened(av, source) as (container, stream):
         size = max(1, round(chunk_s * stream.rate))
-        converter = av.AudioResampler("flt", frame_size=size)
+        ahead = 1 if source.is_live else _CHUNKS_AHEAD
+        converter = av.AudioResampler("flt", frame_size=size * ahead)
 
         def converted() -> Iterator[Any]:
-            for frame in _decoded(av, container, stream, source):
-                frame.pts = None  # samples are counted, so a jump in their stamps drops none
-                yield from converter.resample(frame)
+            try:
+                for frame in _decoded(av, container, stream, source):
+                    frame.pts = None  # samples are counted, so a jump in their stamps drops none
+                    yield from converter.resample(frame)
+            except (av.FFmpegError, ValueError):  # what came before the damage is still heard
+                yield from converter.resample(None)
+                raise
             yield from converter.resample(None)
 
-        for chunk in converted():
-            end_s += chunk.samples / chunk.rate
-            yield end_s, Chunk(chunk.to_ndarray().reshape(chunk.samples, -1), chunk.rate)
+        for block in converted():
+            samples, rate_hz = block.to_ndarray().reshape(block.samples, -1), block.rate
+            for start in range(0, len(samples), size):
+                chunk = samples[start : start + size]
+                end_s += len(chunk) / rate_hz
+                yield end_s, Chunk(chunk, rate_hz)

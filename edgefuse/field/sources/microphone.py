@@ -63,12 +63,10 @@ class Microphone:
         return hop if self._given else round(needs.window_s * rate_hz), hop
 
     def _give(self, n_samples: int, needs: Needs) -> Sound:
-        rate_hz, channels = self._form
-        # `Sound` would take fewer samples than channels to be the other way round.
-        padding = np.zeros((max(channels - n_samples, 0), channels), np.float32)
-        samples, n_samples = np.concatenate([*self._chunks, padding]), n_samples + len(padding)
+        rate_hz = self._form[0]
+        samples = self._chunks[0] if len(self._chunks) == 1 else np.concatenate(self._chunks)
         ready, rest = samples[:n_samples], samples[n_samples:]
-        self._chunks, self._n_waiting = [rest], len(rest)
+        self._chunks, self._n_waiting = [rest] if len(rest) else [], len(rest)
         self._given.append(ready)
         self._n_given += n_samples
         while self._n_given - len(self._given[0]) >= max(self._clip_s, needs.window_s) * rate_hz:
