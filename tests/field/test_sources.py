@@ -110,6 +110,15 @@ def test_no_sample_of_a_recording_goes_unheard(artifact, tmp_path, rate_hz, chan
     assert is_heard.any(0).all() and is_heard.any(1).all() and len(records) == 66
 
 
+def test_joined_recordings_may_differ_in_rate(artifact, tmp_path):
+    with open(tmp_path / "s.mp3", "wb") as file:
+        for rate_hz, height in ((16_000, 0), (44_100, 0.8)):
+            soundfile.write(part := io.BytesIO(), np.full(rate_hz, height), rate_hz, format="MP3")
+            file.write(part.getvalue())
+    records = ran(artifact, "--source", f"audio={tmp_path / 's.mp3'}")
+    assert {r["action"] for r in records if 1.4 < r["time"] < 1.9} == {"act"}
+
+
 def test_a_period_hears_and_keeps_all_of_its_sound(artifact, tmp_path, log):
     samples = np.zeros(22 * RATE_HZ)
     samples[RATE_HZ], samples[-RATE_HZ] = 0.01, 0.8

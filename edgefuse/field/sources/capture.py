@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import groupby
 from time import monotonic
 from typing import Any
 
@@ -133,21 +134,23 @@ def _chunks(av: Any, source: SourceSpec, chunk_s: float) -> Timed:
     with _opened(av, source) as (container, stream):
         size = max(1, round(chunk_s * stream.rate))
         ahead = 1 if source.is_live else _CHUNKS_AHEAD
-        converter = av.AudioResampler("flt", frame_size=size * ahead)
-
-        def converted() -> Iterator[Any]:
-            try:
-                for frame in _decoded(av, container, stream, source):
-                    frame.pts = None  # samples are counted, so a jump in their stamps drops none
-                    yield from converter.resample(frame)
-            except (av.FFmpegError, ValueError):  # what came before the damage is still heard
-                yield from converter.resample(None)
-                raise
-            yield from converter.resample(None)
-
-        for block in converted():
+        for block in _blocks(av, _decoded(av, container, stream, source), size * ahead):
             samples, rate_hz = block.to_ndarray().reshape(block.samples, -1), block.rate
             for start in range(0, len(samples), size):
                 chunk = samples[start : start + size]
                 end_s += len(chunk) / rate_hz
                 yield end_s, Chunk(chunk, rate_hz)
+
+
+def _blocks(av: Any, frames: Iterator[Any], size: int) -> Iterator[Any]:
+    """Regroup sound as floats, `size` samples at a time. Joined files may change their form."""
+    for _, alike in groupby(frames, lambda x: (x.rate, x.layout.name, x.format.name)):
+        converter = av.AudioResampler("flt", frame_size=size)
+        try:
+            for frame in alike:
+                frame.pts = None  # samples are counted, so a jump in their stamps drops none
+                yield from converter.resample(frame)
+        except av.FFmpegError:  # what came before the damage is still heard
+            yield from converter.resample(None)
+            raise
+        yield from converter.resample(None)
