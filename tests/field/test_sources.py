@@ -112,7 +112,7 @@ def test_no_sample_of_a_recording_goes_unheard(artifact, tmp_path, rate_hz, chan
 
 def test_joined_recordings_may_differ_in_rate(artifact, tmp_path):
     with open(tmp_path / "s.mp3", "wb") as file:
-        for rate_hz, height in ((16_000, 0), (44_100, 0.8)):
+        for rate_hz, height in ((16_000, 0.0), (44_100, 0.8)):
             soundfile.write(part := io.BytesIO(), np.full(rate_hz, height), rate_hz, format="MP3")
             file.write(part.getvalue())
     records = ran(artifact, "--source", f"audio={tmp_path / 's.mp3'}")
