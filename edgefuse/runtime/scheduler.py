@@ -160,7 +160,7 @@ class _Trial:
         if len(times_s) < n:
             return
         inline_s = sorted(times_s[:n])[n // 2]
-        self.is_parallel = sorted(self._savings_s)[n // 2] > _WORTH_A_THREAD_S
+        self.is_parallel = min(self._savings_s) > _WORTH_A_THREAD_S  # noise only adds time
         if self.is_parallel and len(times_s) >= 2 * n:
             self.is_parallel = sorted(times_s[n:])[n // 2] < _CLEARLY_FASTER * inline_s
         elif self.is_parallel:
