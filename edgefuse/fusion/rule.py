@@ -17,7 +17,7 @@ Action = Literal["act", "ask", "block", "abstain"]
 NEVER = 2.0  # a threshold that no confidence reaches
 # A confidence equal to its threshold acts, even when float32 rounding leaves it just below.
 SLACK = 5e-7
-_TIE = 1e-5  # of the cost of an ordinary mistake
+_TIE = 1e-5  # of the least expected cost, plus that of an ordinary mistake
 
 # From the mildest to the gravest.
 ACT, UNSURE, UNSEEN, UNCALIBRATED, UNCERTIFIED, UNLISTED, UNIDENTIFIED, GUARDED = range(8)
@@ -241,9 +241,11 @@ class DecisionPolicy:
         costs = self.rule.spec.costs
         assert costs is not None
         expected = uncapped[..., self._listed] @ self._extra_cost + costs.other * (1 - uncapped)
-        # A tie goes to the likeliest, by a nudge that only just outweighs float32's rounding.
-        labels = (expected - _TIE * max(costs.other, _TIE) * uncapped).argmin(axis=-1)
-        return labels, expected.min(axis=-1) <= (np.inf if costs.ask is None else costs.ask)
+        least = expected.min(axis=-1)
+        # A tie, as far as float32 can tell, goes to the likeliest.
+        is_tied = expected <= (least * (1 + _TIE) + _TIE * costs.other)[..., None]
+        labels = np.where(is_tied, uncapped, -1).argmax(axis=-1)
+        return labels, least <= (np.inf if costs.ask is None else costs.ask)
 
     def _prepare_costs(self) -> None:
         # Only the listed true classes get a row, so that thousands of classes stay cheap.

@@ -223,3 +223,15 @@ def test_the_c_caller_gives_the_examples_answers(tmp_path):
         printed = subprocess.check_output([caller, written.graph, *map("=".join, rows.items())])
         for name, *values in map(str.split, printed.decode().splitlines()):
             assert list(map(float, values)) == pytest.approx(np.ravel(example[name]), abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+def test_tied_costs_go_to_the_likeliest_as_in_the_runtime(scale, tmp_path):
+    config, rows = problem(600)
+    mistakes = {"c0": dict.fromkeys(["c1", "c2", "c3"], scale)}
+    mistakes |= {name: {"c0": 40 * scale} for name in ("c1", "c2", "c3")}
+    config["decision"] = {"costs": {"mistakes": mistakes, "other": 0}}
+    batch = assert_agrees(edgefuse.fit(config, rows), with_gaps(rows), tmp_path)
+    is_reject = batch.label_indexes > 0
+    likeliest = batch.probabilities[:, 1:].argmax(axis=1) + 1
+    assert is_reject.any() and (batch.label_indexes == likeliest)[is_reject].all()
