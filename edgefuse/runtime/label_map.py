@@ -41,6 +41,9 @@ class LabelMap:
         self._starts = np.cumsum([0, *(len(group) or 1 for group in self.groups[:-1])])
         self._unused = np.ones(self.width, np.float32)
         self._unused[list(self.used)] = 0
+        # A label that counts for several classes, which the model cannot tell apart, is shared.
+        n_takers = np.bincount([k for group in self.groups for k in group], minlength=self.width)
+        self._parts = (1 / n_takers.clip(1)).astype(np.float32)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Turn float32 (..., labels) into (..., classes). NaN stays NaN."""
@@ -48,7 +51,7 @@ class LabelMap:
             return x
         if self.is_softmax:
             shares = softmax(x) if self._traits.is_log_odds else x
-            summed = self._joined(np.add, shares) * self._has_labels
+            summed = self._joined(np.add, shares * self._parts) * self._has_labels
             summed += (shares @ self._unused)[..., None] * self.rest
             return np.log(summed + _TINY) if self._traits.is_log_odds else summed
         if self._traits.is_probability:

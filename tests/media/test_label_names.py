@@ -112,3 +112,13 @@ def test_names_that_start_with_a_number_or_repeat(tmp_path):
     assert runtime_of(every).decide({"x": [0, 0, 9]}).label == "crane (2)"
     some = runtime_of(one_signal("scores", ["heron", "crane"], labels=names))
     assert [some.decide({"x": x}).label for x in np.eye(3)] == ["crane", "heron", "crane"]
+
+
+def test_classes_that_a_model_cannot_tell_apart_share_a_label():
+    signal = {"kind": "probabilities", "labels": ["pet", "fox"]}
+    config = {
+        "classes": CLASSES,
+        "signals": {"x": signal | {"map": {"cat": ["pet"], "dog": ["pet"]}}},
+    }
+    decision = edgefuse.load(edgefuse.fit(config)).decide({"x": [0.8, 0.2]})
+    assert decision.probabilities == pytest.approx([0.4, 0.4, 0.2], abs=0.01)
