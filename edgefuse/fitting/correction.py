@@ -137,7 +137,7 @@ def _correct(
     if config.unknown is not None:
         share = float(general.prior[config.classes.index(config.unknown)])
         rows = with_strangers(config, artifact.galleries, rows, share)
-    scores, shift = HeldOut(rows, held.fusers).scores(rows.outputs)[0], _enrichment(config, rows)
+    scores, shift = HeldOut(rows, held.fusers).scores(rows.outputs)[0], enrichment(config, rows)
 
     def problem_on(some: np.ndarray) -> _Problem | LabelCorrection:
         if config.multi_label:
@@ -191,7 +191,7 @@ def _corrected(scores: np.ndarray, weights: np.ndarray, offset: np.ndarray) -> n
     return (scores * weights if weights.ndim == 1 else scores @ weights) + offset
 
 
-def _enrichment(config: Config, rows: Rows) -> np.ndarray:
+def enrichment(config: Config, rows: Rows) -> np.ndarray:
     """Return (rows, classes): the log of each class's share in the files over its declared prior.
 
     As a fixed offset it undoes their choice of rows (Prentice and Pyke 1979). A log needs none.

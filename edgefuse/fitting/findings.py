@@ -13,6 +13,7 @@ from edgefuse.artifact import SummaryRow
 from edgefuse.config.spec import Config, FusionSpec
 from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError
+from edgefuse.fitting.correction import enrichment
 from edgefuse.fitting.face_value import uncalibrated_fuser
 from edgefuse.fitting.fuse import FusionFit
 from edgefuse.fitting.rows import Rows
@@ -85,6 +86,8 @@ def summarise(config: Config, fit: FusionFit, raw: Fuser) -> tuple[SummaryRow, .
     rows, n_signals = held.rows, len(config.signals)
     table: list[SummaryRow] = []
     has_before = has_face_value(config, raw)
+    # The scores hold any declared prior, and are judged here on the mix that these rows have.
+    shift = enrichment(config, replace(rows, as_it_comes=None))
     for s, name in enumerate((*config.signals, FUSED)):
         if s == n_signals == 1:
             table += [replace(row, name=name) for row in table]
@@ -96,7 +99,7 @@ def summarise(config: Config, fit: FusionFit, raw: Fuser) -> tuple[SummaryRow, .
         where = (used @ raw.sees) & (rows.labels >= 0) if config.multi_label else given
         if not where.any():
             continue
-        after = _score(scores, fit.fuser.cap, rows, where)
+        after = _score(scores + shift, fit.fuser.cap, rows, where)
         before = _score(raw.scores(outputs)[0], 1.0, rows, where) if has_before[s] else [None] * 3
         figures: tuple[Any, ...] = (*after[:2], *before[:2], after[2], before[2])
         table.append(SummaryRow(name, int(given.sum()), *figures))

@@ -185,8 +185,9 @@ def _summary(plain: Rule, usual: _Certified, site: str, n_kept: int, n_sets: int
     text += f"Certified for {n_kept} of {n_sets} sets of signals; any other asks. "
     own = np.asarray(rows.site == site) if site else np.ones(len(rows), bool)
     if (acted := usual.acted & own).any():
-        text += f"The usual set acts on {acted.sum() / own.sum():.1%} of held-out rows, "
-        text += f"{usual.wrong[acted].mean():.1%} of them wrongly"
+        weight = rows.weights[acted].sum()  # as the rows will come, at any declared prior
+        text += f"The usual set acts on {weight / rows.weights[own].sum():.1%} of held-out rows, "
+        text += f"{rows.weights[acted & usual.wrong].sum() / weight:.1%} of them wrongly"
         if rows.group is not None and len(rows) >= _ROWS_PER_GROUP * len(np.unique(rows.group)):
             name, rate = worst_group(rows.group[acted], usual.wrong[acted])
             text += f" (worst group: {name!r}, {rate:.1%})"

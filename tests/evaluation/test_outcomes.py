@@ -176,6 +176,15 @@ def test_a_fault_reaches_a_model_as_it_would_live(tmp_path):
         )
 
 
+def test_what_fit_says_allows_for_the_declared_prior():
+    config = LINE | {"decision": {"max_miss": {"defect": 0.1}}}
+    artifact = edgefuse.fit(config, line_rows(2000, 0.4, 0, strengths=(1.5, 1.5)))
+    assert all(row.ece_after < 0.04 for row in artifact.report.summary)
+    batch = edgefuse.load(artifact).decide_batch(line_rows(5000, 0.005, 1, strengths=(1.5, 1.5)))
+    said = float(artifact.rules[""].summary.split("acts on ")[1].split("%")[0]) / 100
+    assert said == approx((batch.actions == "act").mean(), abs=0.04)
+
+
 def test_rows_that_test_nothing_get_no_good_verdict(line):
     result = edgefuse.evaluate(line, line_rows(300, 0, 1))
     assert "no row of 'defect'" in result.verdict[0] and not result.trustworthy
