@@ -14,6 +14,7 @@ from edgefuse.evaluation.answers import Answers, Truth
 from edgefuse.evaluation.trial import Trial
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.block import Progress
+from edgefuse.runtime.node_rows import Runs
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Pair:
                 "questions. Use `edgefuse evaluate` on each."
             )
         classes = tuple(dict.fromkeys((*new.classes, *old.classes)))
-        before, after = (Trial.read(runtime, source, progress, classes) for runtime in (old, new))
+        runs: Runs = {}
+        before, after = (Trial.read(each, source, progress, classes, runs) for each in (old, new))
         if len(before.rows) != len(after.rows):  # a log, of which only one needs the history
             raise DataError(
                 f"{after.rows.source}: the two artifacts need different rows of this log. Compare "

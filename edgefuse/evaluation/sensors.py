@@ -22,7 +22,7 @@ from edgefuse.runtime.faults import FAULTS, broken
 WORKING, ABSENT = "working", "absent"
 # Each fault is a replay of its own, so a sample is used: the smaller, the more a row holds.
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_IN_ALL, _MOST_VALUES = 200, 2000, 6000, 600_000
-_FEWEST_CASES = 10
+_FEWEST_RERUNS, _FEWEST_CASES = 150, 10
 _SHARE_ABSENT, _SHARE_BROKEN = 0.02, 0.005  # of its time, for each sensor, in `expected_loss`
 
 
@@ -37,34 +37,42 @@ def sensor_troubles(
     )
     most = min(_ROWS_IN_ALL // len(config.readings), _MOST_VALUES // n_values)
     trial = trial.sample(int(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
-    matters = np.isin(trial.truth.classes, interest)
-
-    def trouble(batch: Batch, noticed: np.ndarray | None = None) -> Trouble:
-        answers, average = trial.answers(batch), trial.truth.resampler.average
-        return Trouble(
-            n_rows=len(trial.rows),
-            accuracy=average(answers.right),
-            confidence=average(answers.confidence * (answers.labels >= 0)),
-            log_loss=average(answers.log_loss),
-            acted=average(answers.acted),
-            acted_wrongly=average(answers.acted_wrongly),
-            escaped=average(answers.escaped(interest), matters)
-            if matters.sum() >= _FEWEST_CASES
-            else None,
-            noticed=None if noticed is None else float(noticed.mean()),
-        )
-
     usual = _replayed(trial, trial.rows.outputs)
-    working = trouble(usual)
+    working = _trouble(trial, usual, interest)
     found: dict[str, dict[str, Trouble]] = {}
-    for reading, state, batch in _mishaps(trial, runtime):
-        refused = usual.used & ~(
-            batch.used if batch.skipped is None else batch.used | batch.skipped
+    for reading, takers in _sensors(trial):
+        absent = _replayed(trial, trial.rows.outputs.only(~takers))
+        own = found[reading] = {WORKING: working, ABSENT: _trouble(trial, absent, interest)}
+        # Where every fault runs a model again, fewer rows are used, each of them several times.
+        n_rows = len(trial.rows)
+        is_dear = not _is_plain(config, takers)
+        n_distinct = min(max(n_rows // len(FAULTS), _FEWEST_RERUNS), n_rows) if is_dear else n_rows
+        picked = np.resize(
+            np.sort(np.random.default_rng(2).permutation(n_rows)[:n_distinct]), n_rows
         )
-        noticed = any_in_row((batch.doubted | refused)[:, _takers(trial, reading)])
-        own = found.setdefault(reading, {WORKING: working})
-        own[state] = trouble(batch, None if state == ABSENT else noticed)
+        part = trial if n_distinct == n_rows else trial.take(picked)
+        for fault, batch in _faults(part, runtime, reading, takers, n_distinct):
+            heard = batch.used if batch.skipped is None else batch.used | batch.skipped
+            noticed = any_in_row((batch.doubted | usual.used[picked] & ~heard)[:, takers])
+            trouble = _trouble(part, batch, interest)
+            own[fault] = replace(trouble, n_rows=n_distinct, noticed=float(noticed.mean()))
     return found
+
+
+def _trouble(trial: Trial, batch: Batch, interest: list[int]) -> Trouble:
+    answers, average = trial.answers(batch), trial.truth.resampler.average
+    matters = np.isin(trial.truth.classes, interest)
+    has_cases = matters.sum() >= _FEWEST_CASES
+    return Trouble(
+        n_rows=len(trial.rows),
+        accuracy=average(answers.right),
+        confidence=average(answers.confidence * (answers.labels >= 0)),
+        log_loss=average(answers.log_loss),
+        acted=average(answers.acted),
+        acted_wrongly=average(answers.acted_wrongly),
+        escaped=average(answers.escaped(interest), matters) if has_cases else None,
+        noticed=None,
+    )
 
 
 def expected_loss(artifact: Artifact, rows: Rows) -> np.ndarray:
@@ -80,8 +88,10 @@ def expected_loss(artifact: Artifact, rows: Rows) -> np.ndarray:
 
     working = loss(trial.decide())
     total = working.copy()
-    for _, state, batch in _mishaps(trial, None):
-        total += (_SHARE_ABSENT if state == ABSENT else _SHARE_BROKEN / 2) * (loss(batch) - working)
+    for reading, takers in _sensors(trial):
+        total += _SHARE_ABSENT * (loss(_replayed(trial, rows.outputs.only(~takers))) - working)
+        for _, batch in _faults(trial, None, reading, takers, len(rows)):
+            total += _SHARE_BROKEN / 2 * (loss(batch) - working)
     return total * trial.truth.weights / trial.truth.weights.mean()
 
 
@@ -100,27 +110,47 @@ def loss_name(config: Config) -> str:
     return "the share not acted on rightly" if config.decision.has_promise else "log loss"
 
 
-def _mishaps(trial: Trial, runtime: Runtime | None) -> Iterator[tuple[str, str, Batch]]:
-    """Yield each reading, a state that it may be in from the first row on, and the decisions."""
-    outputs = trial.rows.outputs
-    for reading in trial.artifact.config.readings:
-        takers = _takers(trial, reading)
-        if not outputs.present[:, takers][trial.rows.has_label].any():
-            continue
-        yield reading, ABSENT, _replayed(trial, outputs.only(~takers))
-        for fault in () if trial.is_log else FAULTS:
-            if (found := _with_fault(trial, runtime, reading, fault)) is not None:
-                yield reading, fault, _replayed(trial, _merged(outputs, found, takers))
+def _sensors(trial: Trial) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each reading that the rows have, and bool (signals,): those that take it."""
+    config = trial.artifact.config
+    for reading in config.readings:
+        takers = np.array([reading in config.readings_of(name) for name in config.signals])
+        if trial.rows.outputs.present[:, takers][trial.rows.has_label].any():
+            yield reading, takers
 
 
-def _with_fault(trial: Trial, runtime: Runtime | None, reading: str, fault: str) -> Outputs | None:
+def _is_plain(config: Config, takers: np.ndarray) -> bool:
+    """Whether these signals' outputs follow from one reading, so that a repeat needs no model."""
+    names = list(compress(config.signals, takers))
+    needed = {reading for name in names for reading in config.readings_of(name)}
+    return len(needed) == 1 and not any(config.signals[name].keep_state for name in names)
+
+
+def _faults(
+    trial: Trial, runtime: Runtime | None, reading: str, takers: np.ndarray, n_distinct: int
+) -> Iterator[tuple[str, Batch]]:
+    """Yield each fault that applies, from the first row on, and the decisions under it.
+
+    After `n_distinct` rows, the trial's rows come round again.
+    """
+    for fault in () if trial.is_log else FAULTS:
+        if (found := _with_fault(trial, runtime, reading, takers, fault, n_distinct)) is not None:
+            yield fault, _replayed(trial, _merged(trial.rows.outputs, found, takers))
+
+
+def _with_fault(
+    trial: Trial,
+    runtime: Runtime | None,
+    reading: str,
+    takers: np.ndarray,
+    fault: str,
+    n_distinct: int,
+) -> Outputs | None:
     """Return outputs that are right for the reading's signals; None if the fault does not apply."""
     config, outputs, data = trial.artifact.config, trial.rows.outputs, trial.data
-    takers, rng = _takers(trial, reading), np.random.default_rng(0)
+    rng, is_plain = np.random.default_rng(0), _is_plain(config, takers)
     specs = {name: config.signals[name] for name in compress(config.signals, takers)}
     needed = {other for name in specs for other in config.readings_of(name)}
-    # Where the same reading always gives the same outputs, no model need run on it twice.
-    is_plain = len(needed) == 1 and not any(spec.keep_state for spec in specs.values())
     column = None if runtime is None or data is None else data.columns.get(reading)
     if fault in ("frozen", "shuffled"):
         # Drawn by weight, so that a broken sensor does not report an enriched file's mix.
@@ -137,7 +167,7 @@ def _with_fault(trial: Trial, runtime: Runtime | None, reading: str, fault: str)
         return None
     if column is None or runtime is None or data is None:
         return None
-    data = data.take(slice(len(column)))
+    data = data.take(slice(len(column := column[:n_distinct])))
     columns = {name: x for name, x in data.columns.items() if name in needed} | {reading: column}
     found = runtime.outputs_on(replace(data, columns=columns))
     return found.take(np.arange(outputs.n_rows) % len(column))
@@ -157,9 +187,3 @@ def _replayed(trial: Trial, outputs: Outputs) -> Batch:
     """Decide in the order of the rows' times. Files without are often sorted, so are shuffled."""
     shuffled = np.random.default_rng(1).permutation(outputs.n_rows)
     return trial.decide(outputs, shuffled if trial.rows.time is None else None)
-
-
-def _takers(trial: Trial, reading: str) -> np.ndarray:
-    """Return bool (signals,): those that take a reading."""
-    config = trial.artifact.config
-    return np.array([reading in config.readings_of(name) for name in config.signals])

@@ -29,6 +29,7 @@ from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.softmax import sigmoid, softmax
 from edgefuse.runtime import Batch, Runtime
 from edgefuse.runtime.block import Circumstances, Part, Progress
+from edgefuse.runtime.node_rows import Runs
 from edgefuse.runtime.scope import Scopes
 
 
@@ -63,7 +64,12 @@ class Trial:
 
     @classmethod
     def read(
-        cls, runtime: Runtime, source: Any, progress: Progress | None, others: Sequence[str] = ()
+        cls,
+        runtime: Runtime,
+        source: Any,
+        progress: Progress | None,
+        others: Sequence[str] = (),
+        runs: Runs | None = None,
     ) -> Trial:
         """Read data or a log. A label among `others` that the artifact lacks counts as none."""
         config, data = runtime.artifact.config, None
@@ -72,7 +78,7 @@ class Trial:
             rows = replace(rows, as_it_comes=np.ones(len(rows), bool))
         else:
             data = _labelled(source, config, others)
-            rows = Rows.of(data, runtime.outputs_on(data, progress))
+            rows = Rows.of(data, runtime.outputs_on(data, progress, runs))
         if not rows.has_label.any():
             raise DataError(f"{rows.source} has no labelled row. Give each row's true class.")
         loaded = runtime.site, runtime.task, runtime.exits_early, runtime.watches
@@ -179,7 +185,9 @@ class Trial:
     def sample(self, most_rows: int) -> Trial:
         """Return about so many of the labelled rows, in their order."""
         labelled = np.flatnonzero(self.rows.has_label)
-        picked = labelled[random_sample(len(labelled), most_rows, seed=0)]
+        return self.take(labelled[random_sample(len(labelled), most_rows, seed=0)])
+
+    def take(self, picked: np.ndarray) -> Trial:
         return replace(self, rows=self.rows.take(picked), data=self.data and self.data.take(picked))
 
     @cached_property

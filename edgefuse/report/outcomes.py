@@ -215,8 +215,9 @@ def sensor_table(result: Evaluation) -> Table:
         for name, t in troubles.items()
     ]
     heading = "Right" if usual.escaped is None else "Cases escape"
+    tried = " to ".join(f"{n:,}" for n in sorted({t.n_rows for t in troubles.values()}))
     note = (
-        f"Each fault was tried on {usual.n_rows:,} rows from a fresh start, so the figures "
+        f"Each fault was tried on {tried} rows from a fresh start, so the figures "
         "include the time taken to notice it. A broken sensor goes on reporting; at best it does "
         "no more harm than an absent one. Noticed: the share of rows on which it was distrusted."
     )

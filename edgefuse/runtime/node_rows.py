@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -36,6 +36,9 @@ class Ran:
     is_done: np.ndarray
     reasons: dict[int, str] = field(default_factory=dict)
     found: dict[int, Found] = field(default_factory=dict)
+
+
+Runs = dict[Hashable, Ran]  # by all that decides what a node gives
 
 
 class NodeRows:
@@ -74,6 +77,10 @@ class NodeRows:
             (self._stacked if is_plain else self._row_by_row)(node, part)
             self._progress(f"running {node.name}", i / len(parts))
         return ran
+
+    def share(self, node: Node, key: Hashable, runs: Runs) -> None:
+        """Take over what a like node has given on these rows, or leave this one's for it."""
+        self.ran[node] = runs.setdefault(key, self._of(node))
 
     def _of(self, node: Node) -> Ran:
         if node not in self.ran:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -21,6 +21,8 @@ from edgefuse.runtime.inspection import inspector_for
 from edgefuse.runtime.latest import Latest
 from edgefuse.runtime.lookout import Lookouts, joined_alarms
 from edgefuse.runtime.models import Overrides, open_signal_model
+from edgefuse.runtime.node_rows import Runs
+from edgefuse.runtime.nodes import Node, node_key
 from edgefuse.runtime.pipeline import Pipeline
 from edgefuse.runtime.readings import refuse_unread, unknown_reading
 from edgefuse.runtime.row import Row
@@ -235,12 +237,33 @@ class Runtime:
             batch.ids = self._log.record_batch(batch)
         return batch
 
-    def outputs_on(self, data: Dataset, progress: Progress | None = None) -> Outputs:
-        """Return every signal's output on every row, with none skipped and nothing logged."""
+    def outputs_on(
+        self, data: Dataset, progress: Progress | None = None, runs: Runs | None = None
+    ) -> Outputs:
+        """Return every signal's output on every row, with none skipped and nothing logged.
+
+        Runtimes that are given the same rows and `runs` run the models that they share once.
+        """
         n_signals = len(self.artifact.config.signals)
-        return Collector(
+        collector = Collector(
             self.signals, n_signals, data.columns, data.n_rows, progress, data.group, self._scope
-        ).everything()
+        )
+        for node in self.nodes:
+            if node.model is not None and runs is not None:
+                collector.nodes.share(node, (data.n_rows, self._run_key(node)), runs)
+        return collector.everything()
+
+    def _run_key(self, node: Node) -> Hashable:
+        """Equal wherever a node gives the same outputs, and finds the same inputs suspect."""
+        inputs = self._scope.health.inputs.items() if node.inspect else ()
+        checks = [(r, own.limits.tobytes()) for r, own in inputs if own.signal == node.name]
+        builds = (node.spec.model, *(place.model for place in node.spec.place))
+        records = [self.artifact.models.get(build or "") for build in builds]
+        return (
+            node_key(replace(node.spec, model=None), node.readings),
+            repr(([r and sorted(r.sha256.values()) for r in records], checks, node.min_score)),
+            node.detector and self._run_key(node.detector),
+        )
 
     def close(self) -> None:
         """Release the models, threads and log. It does not wait for a model that is stuck."""

@@ -6,8 +6,10 @@ import pytest
 from pytest import approx
 
 import edgefuse
+from edgefuse.backends.model import Model
 from tests.evaluation.helpers import FINDINGS, finding_rows
 from tests.helpers import cli, loss_on, problem
+from tests.model_makers import onnx_dense
 
 
 def without(config, *names):
@@ -107,3 +109,19 @@ def test_the_command_gates_a_rollout(pair, tmp_path):
     assert json.loads(cli("compare", weak, strong, "--data", rows, "--json").stdout)["better"]
     assert "clearly worse" in cli("compare", strong, weak, "--data", rows, status=1).stdout
     assert "--data" in cli("compare", weak, strong, status=2).stderr
+
+
+def test_only_a_model_that_changed_runs_twice(tmp_path, monkeypatch):
+    config, rows = problem(400)
+    artifacts, ran, run_batch = [], [], Model.run_batch
+    for age, sign in (("old", 1), ("new", 0)):
+        (tmp_path / age).mkdir()
+        for name, weights in (("s0", np.eye(4)), ("s1", np.eye(4) * sign)):
+            path = onnx_dense(tmp_path / age / f"{name}.onnx", np.float32(weights))
+            config["signals"][name]["model"] = str(path)
+        artifacts.append(edgefuse.fit(config, rows))
+    test = problem(200, seed=1)[1]
+    alone = [edgefuse.evaluate(artifact, test).fused.log_loss for artifact in artifacts]
+    monkeypatch.setattr(Model, "run_batch", lambda *args: ran.append(1) or run_batch(*args))
+    loss = edgefuse.compare(*artifacts, test).overall.log_loss
+    assert [loss.old, loss.new] == approx(alone) and len(ran) == 3
