@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -10,6 +11,7 @@ import numpy as np
 LOWEST_LOG_ODDS = -80.0
 FEW_CLASSES = 48  # up to here rows are too short for numpy's loops, and matrices are cheap
 FEW_VALUES = 200  # up to here a numpy call costs more than the arithmetic in it
+_SHORT_ROW = 16  # up to here a Python loop over the classes is faster than numpy
 _MODERATE_LOG_ODDS = 40.0  # within this of 0, exponentials and their ratios all fit float32
 
 
@@ -59,6 +61,9 @@ def capped_softmax(
 
     The excess is spread over the other classes in proportion. First, any under `floor` is raised.
     """
+    is_one_row = type(scores) is np.ndarray and scores.ndim == 1 and out is None
+    if is_one_row and scores.dtype == np.float64 and len(scores) <= _SHORT_ROW and cap < 1:
+        return np.array(_capped_row(scores.tolist(), cap, floor))
     powers = _powers(scores)
     if floor:
         total = row_sums(powers)
@@ -115,6 +120,20 @@ def _rest(powers: np.ndarray, total: np.ndarray | float) -> np.ndarray:
 def _capped(powers: np.ndarray, total: np.ndarray | float, cap: float) -> np.ndarray:
     powers *= np.maximum(1 / total, (1 - cap) / _rest(powers, total))
     return powers
+
+
+def _capped_row(scores: list[float], cap: float, floor: float) -> list[float]:
+    """`capped_softmax` for one short row, on which numpy's calls cost more than the arithmetic."""
+    top = max(scores)
+    powers = [math.exp(x - top if x - top > LOWEST_LOG_ODDS else LOWEST_LOG_ODDS) for x in scores]
+    rest = sum(sorted(powers)[:-1])  # the top is 1
+    least = floor * min(1 + rest, rest / (1 - cap))
+    if min(powers) < least:
+        powers = [x if x > least else least for x in powers]
+        rest = sum(sorted(powers)[:-1])
+    if 1 / (1 + rest) <= cap:
+        return [x / (1 + rest) for x in powers]
+    return [cap if x == 1 else x * (1 - cap) / rest for x in powers]
 
 
 def _powers(scores: np.ndarray) -> np.ndarray:

@@ -160,6 +160,19 @@ class Decision:
         for cached in ("actions", "_by_class"):
             vars(self).pop(cached, None)
 
+    def for_log(self) -> tuple[Any, ...]:
+        """Return what the log needs, at a fraction of the cost of reading each property.
+
+        That is `site`, `task`, `missing` as pairs, the outputs end to end (None if they are not at
+        hand in that form), `probabilities`, `health`, `quality`, and the two of `sequence`.
+        """
+        scope, signals = self._compiled.scope, self._compiled.program.signals
+        missing, others, quality, sequence, _, (health, _, _) = self._given
+        why = tuple([(scope.names[s], missing[s]) for s in sorted(missing)]) if missing else ()
+        joined = None if others or list(signals) != sorted(signals) else self._joined
+        probabilities = scope.fuser.probabilities(self._scores.astype(np.float64))
+        return scope.site, scope.task, why, joined, probabilities, health, quality, *sequence
+
     def to_dict(self, boxes: bool = False) -> dict[str, Any]:
         """Return the record that `edgefuse run` prints."""
         verdict = self.label, self.confidence, self.action, self.reason

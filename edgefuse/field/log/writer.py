@@ -6,8 +6,8 @@ import json
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from itertools import repeat
+from functools import lru_cache, partial
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from edgefuse.artifact import Artifact
 from edgefuse.errors import ConfigError
 from edgefuse.field.log.appender import Appender, Row
 from edgefuse.field.log.database import LogPath
-from edgefuse.field.log.description import Description
+from edgefuse.field.log.description import FLOATS, Description
 from edgefuse.field.log.retention import Retention
 from edgefuse.fusion.reasons import SUSPECT
 from edgefuse.runtime import Batch, Decision
@@ -51,9 +51,11 @@ class LogWriter:
         self._is_multi_label = artifact.config.multi_label
         signals = () if self._is_multi_label else artifact.config.signals.items()
         self._log_odds = {name for name, spec in signals if spec.traits.is_log_odds}
-        self._verdict = lru_cache(4096)(_Verdicts(artifact).columns)
+        self._verdict = lru_cache(4096)(partial(_shared_columns, artifact))
         description = Description.of(artifact)
-        self._packed, described = description.packing.packed, (artifact.id, description.to_json())
+        self._packing, described = description.packing, (artifact.id, description.to_json())
+        # Whether outputs are stored just as they are, so that they can be copied in one piece.
+        self._is_narrow = all(self._packing.width(m.width) == m.width for m in artifact.fuser.maps)
         retention = Retention(log.max_mb, log.max_days)
         self._appender = Appender(Path(log.path).resolve(), retention, described)
         self.close = weakref.finalize(self, self._appender.close)  # at exit too
@@ -64,9 +66,15 @@ class LogWriter:
         acted = None
         if self._is_multi_label:
             label, acted = tuple(d.labels), np.array([a == "act" for a in d.actions.values()])
-        verdict = (d.site, d.task, label, d.action, d.reason, tuple(d.missing.items()))
-        answer = (d.confidence, d.probabilities, acted, d.health)
-        row = self._row(time.time(), verdict, d.outputs.items(), *answer, d.quality, *d.sequence)
+        site, task, missing, joined, probabilities, *others = d.for_log()
+        verdict = (site, task, label, d.action, d.reason, missing)
+        outputs: bytearray | _Pairs
+        if joined is not None and self._is_narrow:
+            outputs = bytearray(joined.astype(FLOATS, copy=False).tobytes())
+        else:
+            outputs = d.outputs.items()
+        packed = bytearray(self._packing.packed(probabilities))
+        row = self._row(time.time(), verdict, outputs, d.confidence, packed, acted, *others)
         return self._appender.append([row])
 
     def record_batch(self, batch: Batch) -> np.ndarray | None:
@@ -88,37 +96,49 @@ class LogWriter:
         labels = map(tuple, b.labels) if self._is_multi_label else each(b.labels)
         scope, judged = map(each, (known.site, known.task)), map(each, (b.actions, b.reasons))
         verdicts = zip(*scope, labels, *judged, named(b.missing), strict=False)
-        outputs = named(dict(zip(b.signals, b.outputs.values, strict=True)))
-        answer = (b.confidences, b.probabilities, b.acted if self._is_multi_label else None, alarms)
-        others = map(each, (*answer, b.outputs.quality, known.time, known.group))
-        rows = list(map(self._row, repeat(time.time()), verdicts, outputs, *others))
+        outputs: Iterable[bytearray | _Pairs] | None = self._joined_outputs(b)
+        if outputs is None:
+            outputs = named(dict(zip(b.signals, b.outputs.values, strict=True)))
+        if self._packing.width(n_classes := len(b.classes)) == n_classes:
+            packed = _split(b.probabilities, np.full(len(b), n_classes))
+        else:
+            packed = [bytearray(self._packing.packed(row)) for row in each(b.probabilities)]
+        acted = b.acted if self._is_multi_label else None
+        others = map(each, (acted, alarms, b.outputs.quality, known.time, known.group))
+        answers = each(b.confidences), packed
+        rows = list(map(self._row, repeat(time.time()), verdicts, outputs, *answers, *others))
         last_id = self._appender.append(rows) if rows else 0
         return None if last_id is None else np.arange(last_id - len(rows) + 1, last_id + 1)
+
+    def _joined_outputs(self, batch: Batch) -> list[bytearray] | None:
+        """Return each row's outputs as they are stored, unless some need more than copying."""
+        tables = {s: x for s, x in enumerate(batch.outputs.values) if x is not None}
+        causes = {why for column in batch.missing.values() for why in set(column.tolist()) if why}
+        if not (self._is_narrow and tables) or any(why.startswith(SUSPECT) for why in causes):
+            return None
+        if any(x.ndim == 1 for x in tables.values()):  # a category
+            return None
+        kept = np.repeat(batch.used[:, list(tables)], [x.shape[1] for x in tables.values()], axis=1)
+        return _split(np.hstack(list(tables.values()))[kept], kept.sum(axis=1))
 
     def _row(
         self,
         now_s: float,
         verdict: tuple[Any, ...],
-        outputs: _Pairs,
+        outputs: bytearray | _Pairs,
         confidence: float,
-        probabilities: np.ndarray,
+        probabilities: bytearray,
         acted: np.ndarray | None,
         health: Mapping[str, str] | None,
         quality: np.ndarray | None,
         time_s: float | None,
         group: str | None,
     ) -> Row:
-        """Return one decision's row. `verdict` holds the arguments of `_Verdicts.columns`."""
+        """Return one decision's row. `verdict` holds the arguments of `_shared_columns`."""
         columns, missing = self._verdict(*verdict)
-        blob, extras = bytearray(), dict[str, Any]()
-        for name, x in outputs:
-            if isinstance(x, str):
-                if x:  # even if it is unseen: a later fit may learn it
-                    extras.setdefault("categories", {})[name] = x
-            elif name not in missing or (missing[name] and np.isfinite(x).all()):
-                blob += self._packed(x, name in self._log_odds)
-                if name in missing:
-                    extras.setdefault("suspect", []).append(name)
+        blob, extras = (
+            (outputs, {}) if isinstance(outputs, bytearray) else self._blob(outputs, missing)
+        )
         if health:
             extras["health"] = dict(health)
         if quality is not None:
@@ -130,27 +150,47 @@ class LogWriter:
         if acted is not None and acted.any() and not acted.all():
             extras["unsure"] = np.flatnonzero(~acted).tolist()
         text = json.dumps(extras) if extras else 0
-        return 0, now_s, confidence, blob, bytearray(self._packed(probabilities)), text, *columns
+        return 0, now_s, confidence, blob, probabilities, text, *columns
+
+    def _blob(self, outputs: _Pairs, missing: dict[str, bool]) -> tuple[bytearray, dict[str, Any]]:
+        """Return one row's outputs as they are stored, and the extras that go with them."""
+        blob, extras = bytearray(), dict[str, Any]()
+        for name, x in outputs:
+            if isinstance(x, str):
+                if x:  # even if it is unseen: a later fit may learn it
+                    extras.setdefault("categories", {})[name] = x
+            elif name not in missing or (missing[name] and np.isfinite(x).all()):
+                blob += self._packing.packed(x, name in self._log_odds)
+                if name in missing:
+                    extras.setdefault("suspect", []).append(name)
+        return blob, extras
 
 
-class _Verdicts:
-    """The columns that many rows share, so that they can be cached."""
+def _split(values: np.ndarray, counts: np.ndarray) -> list[bytearray]:
+    """Return the values as stored, cut into pieces of `counts` (rows,) each."""
+    data = bytearray(values.astype(FLOATS, copy=False).tobytes())
+    edges = [0, *(counts.cumsum() * FLOATS.itemsize).tolist()]
+    return [data[start:end] for start, end in pairwise(edges)]
 
-    def __init__(self, artifact: Artifact) -> None:
-        self._artifact = artifact
 
-    def columns(
-        self, site: str, task: str, label: Any, action: str, reason: str | None, why: _Pairs
-    ) -> tuple[Row, dict[str, bool]]:
-        """Return the columns from `site` on, and whether each missing signal is only suspect."""
-        review: Row = (ASKED, 1.0) if action == "ask" else (0, 0)
-        if reason == SPOT_CHECK:
-            review = SPOT_CHECK, self._artifact.calibration(site, task)[1].spec.spot_check
-        if isinstance(label, tuple):
-            label = None if action == "abstain" else json.dumps(label)
-        missing = {name: cause for name, cause in why if cause}
-        texts = (site, task, self._artifact.id, label, action, reason)
-        # A lone surrogate, as from a file name, cannot be stored.
-        stored = (0 if x is None else x.encode(errors="backslashreplace").decode() for x in texts)
-        suspect = {name: cause.startswith(SUSPECT) for name, cause in missing.items()}
-        return (*stored, *review, json.dumps(missing)), suspect
+def _shared_columns(
+    artifact: Artifact,
+    site: str,
+    task: str,
+    label: Any,
+    action: str,
+    reason: str | None,
+    why: _Pairs,
+) -> tuple[Row, dict[str, bool]]:
+    """Return the columns from `site` on, and whether each missing signal is only suspect."""
+    review: Row = (ASKED, 1.0) if action == "ask" else (0, 0)
+    if reason == SPOT_CHECK:
+        review = SPOT_CHECK, artifact.calibration(site, task)[1].spec.spot_check
+    if isinstance(label, tuple):
+        label = None if action == "abstain" else json.dumps(label)
+    missing = {name: cause for name, cause in why if cause}
+    texts = (site, task, artifact.id, label, action, reason)
+    # A lone surrogate, as from a file name, cannot be stored.
+    stored = (0 if x is None else x.encode(errors="backslashreplace").decode() for x in texts)
+    suspect = {name: cause.startswith(SUSPECT) for name, cause in missing.items()}
+    return (*stored, *review, json.dumps(missing)), suspect
