@@ -36,25 +36,32 @@ RULES = {
 }
 
 
-def parts(n_rows, seed, defect_share=0.005, blind_from=None, blind_score=0.0):
-    """A line whose camera sets defects 4 standard deviations apart, until it goes blind.
+# What a blind camera says, given its healthy scores. Good parts score about 0, and defects 4.
+BLIND = {
+    "like good parts": lambda x, rng: rng.normal(size=len(x)),
+    "stuck midway": lambda x, rng: np.full(len(x), 2.0),
+    "flickering past midway": lambda x, rng: rng.normal(2.5, 0.05, len(x)),
+    "noise": lambda x, rng: rng.normal(2, 2, len(x)),
+    "shuffled": lambda x, rng: rng.permutation(x),
+}
 
-    It then scores every part around `blind_score`: 0 is like a good one, and 2 is halfway.
-    """
+
+def parts(n_rows, seed, defect_share=0.005, blind_from=None, blind="like good parts"):
+    """A line whose camera sets defects 4 standard deviations apart, and whose scale sets them 1."""
     rng = np.random.default_rng(seed)
     label = (rng.random(n_rows) < defect_share).astype(int)
-    camera = 4.0 * label + rng.normal(size=n_rows)
+    camera, scale = (gap * label + rng.normal(size=n_rows) for gap in (4, 1))
     if blind_from is not None:
-        camera[blind_from:] = rng.normal(
-            blind_score, 0.1 if blind_score else 1, n_rows - blind_from
-        )
-    return {"camera": camera, "label": label}
+        camera[blind_from:] = BLIND[blind](camera[blind_from:], rng)
+    return {"camera": camera, "scale": scale, "label": label}
+
+
+LINE = {"classes": ["good", "defect"], "signals": {"camera": "scores", "scale": "scores"}}
 
 
 def fitted_line(rule, seed):
     """Fit on 1,000 parts enriched to 30% defects, with the true share declared."""
-    config = {"classes": ["good", "defect"], "signals": {"camera": "scores"}}
-    config |= {"prior": [0.995, 0.005], "decision": RULES[rule]}
+    config = LINE | {"prior": [0.995, 0.005], "decision": RULES[rule]}
     return edgefuse.fit(config, parts(1000, [seed, 0], 0.3))
 
 
@@ -67,24 +74,33 @@ def monitored(artifact, rows, log):
     return edgefuse.monitor(log).sites["default"]
 
 
-def defects_until_alarm(artifact, seed, log, n_healthy=6000, blind_score=0.0):
+def defects_until_alarm(artifact, seed, log, blind, n_healthy=3000):
     """Return how many defects were labelled between the camera going blind and the first alarm."""
-    rows = parts(n_healthy + 7000, [seed, 1], blind_from=n_healthy, blind_score=blind_score)
+    rows = parts(n_healthy + 6000, [seed, 1], blind_from=n_healthy, blind=blind)
     at_id = min((alarm.at_id for alarm in monitored(artifact, rows, log).alarms), default=None)
     return np.inf if at_id is None else rows["label"][n_healthy:at_id].sum()
 
 
-def _line(folder, n_runs=20):
-    logs, rows = (folder / f"{i}.db" for i in itertools.count()), []
-    for rule in RULES:
-        fits = list(enumerate(fitted_line(rule, seed) for seed in range(n_runs)))
-        delays = [defects_until_alarm(one, seed, next(logs)) for seed, one in fits]
-        false = sum(monitored(one, parts(10_000, [s, 2]), next(logs)).drifting for s, one in fits)
-        rows.append((rule, f"{np.median(delays):g}", max(delays), f"{false} of {n_runs}"))
+def _line(folder, n_fits=5, n_healthy_runs=20):
+    logs = (folder / f"{i}.db" for i in itertools.count())
+    # Each rule has seeds of its own, so that no two runs meet the same parts.
+    seeds = itertools.count()
+    fits = [[fitted_line(rule, next(seeds)) for _ in range(n_fits)] for rule in RULES]
+
+    def delays(own, blind):
+        found = [defects_until_alarm(one, next(seeds), next(logs), blind) for one in own]
+        return f"{np.median(found):g}, {max(found)}"
+
+    def false_alarms(own):
+        runs = itertools.islice(itertools.cycle(own), n_healthy_runs)
+        found = [monitored(one, parts(10_000, next(seeds)), next(logs)).drifting for one in runs]
+        return f"{sum(found)} of {len(found)}"
+
+    rows = [(blind, *(delays(own, blind) for own in fits)) for blind in BLIND]
     table(
-        f"Labelled defects to catch a blind camera at 0.5% defects, {n_runs} fits",
-        ["Rule", "Median", "Worst", "False alarms in 10,000 parts"],
-        rows,
+        f"Labelled defects to catch a blind camera at 0.5% defects: median, worst of {n_fits} fits",
+        ["Camera", *RULES],
+        [*rows, ("healthy: false alarms in 10,000 parts", *map(false_alarms, fits))],
     )
 
 
@@ -114,27 +130,25 @@ def _mapie_delay(right):
 
 
 def run(folder):
-    ours = [labels_until_alarm(*jump(seed)) - 3000 for seed in range(20)]
-    theirs = [_mapie_delay(jump(seed)[1]) for seed in range(20)]
+    ours = [labels_until_alarm(*jump(seed)) - 3000 for seed in range(10)]
+    theirs = [_mapie_delay(jump(seed)[1]) for seed in range(10)]
     rows = [
         (name, f"{np.median(x):.0f}", max(x))
         for name, x in (("edgefuse", ours), ("MAPIE RiskMonitoring", theirs))
     ]
     table(
-        "Labels to catch errors jumping from 3% to 20%, 20 runs",
+        "Labels to catch errors jumping from 3% to 20%, 10 runs",
         ["Monitor", "Median", "Worst"],
         rows,
     )
     rows = (
         (
             f"{100 * gap:g} points",
-            sum(
-                labels_until_alarm(*healthy(100_000, seed, gap)) is not None for seed in range(100)
-            ),
+            sum(labels_until_alarm(*healthy(10_000, seed, gap)) is not None for seed in range(100)),
         )
         for gap in (0, 0.03)
     )
-    table("False alarms in 100 runs of 100,000 labels", ["True gap", "Alarms"], rows)
+    table("False alarms in 100 runs of 10,000 labels", ["True gap", "Alarms"], rows)
     _line(folder)
     if (data := public_data()) is not None:
         found = {

@@ -115,6 +115,7 @@ class Artifact:
     references, galleries : by signal
     baseline : by signal, how its outputs were spread in fitting, for the drift monitor
     overlooked : by class, an upper bound on the share of it for which fitting saw no clear evidence
+    outranked : by signal and class, the same for the share that the signal did not set apart
     health : what is normal for each sensor; None if it is uncalibrated, or from version 1
     enrolled_from : the id of the fit that this was made from, by `enroll` or `recalibrate`
     fitted_format : the format version when it was fitted, which says how models were fed and read
@@ -134,6 +135,7 @@ class Artifact:
     fitted_format: int = container.FORMAT_VERSION
     health: Health | None = None
     overlooked: dict[str, float] = field(default_factory=dict)
+    outranked: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.config.classes)} classes, {len(self.config.signals)} signals"

@@ -51,11 +51,13 @@ NEW_IN_2 = {
 ADDED_IN_2: dict[str, Any] = {
     "Artifact.fitted_format": 1,
     "Artifact.overlooked": {},
+    "Artifact.outranked": {},
     "Correction.id": "",
     "Description.examples": None,
     "Description.rules": {},
     "Description.corrections": (),
     "Description.overlooked": {},
+    "Description.outranked": {},
     "Config.multi_label": False,
     "SignalSpec.labels": None,
     "SignalSpec.map": None,

@@ -50,7 +50,7 @@ class LiveMonitor:
             claims = self._claims[key] = self._claims.pop(key) if key in self._claims else Claims()
             if len(self._claims) > _MOST_SCOPES:
                 del self._claims[next(iter(self._claims))]  # the one least recently used
-            before = claims.alarms
+            before = {alarm.key for alarm in claims.alarms}
             claims.add(connection, description, stream, is_new, _LEAST_ROWS)
             claims.note_sensors(Entries(connection, description, stream.ids[is_new][-1:]))
-            yield from ((*scope, alarm) for alarm in claims.alarms if alarm not in before)
+            yield from ((*scope, alarm) for alarm in claims.alarms if alarm.key not in before)

@@ -7,9 +7,9 @@ import numpy as np
 from edgefuse.config.spec import Config
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.spread import CLEAR_EVIDENCE, odds_ratios, spread_of
+from edgefuse.fusion.spread import CLEAR_EVIDENCE, OUTRANKED_BY, odds_ratios, own_scores, spread_of
 
-_SPREAD_VALUES, _CLASS_VALUES = 100_000, 2_000_000
+_SPREAD_VALUES, _CLASS_VALUES, _RANKED_VALUES = 100_000, 2_000_000, 200_000
 
 
 def output_spreads(config: Config, fuser: Fuser, rows: Rows) -> dict[str, np.ndarray]:
@@ -41,9 +41,43 @@ def overlooked_shares(config: Config, fuser: Fuser, rows: Rows) -> dict[str, flo
         np.bincount(k, weights, fuser.n_classes)
         for weights in (None, rows.weights[row], rows.weights[row] * is_overlooked)
     )
-    # The upper end of the Agresti-Coull interval.
-    share = (counts * overlooked / np.maximum(totals, 1e-30) + 2) / (counts + 4)
-    bounds = share + 2 * np.sqrt(share * (1 - share) / (counts + 4))
+    return _upper_bounds(config, counts * overlooked / np.maximum(totals, 1e-30), counts)
+
+
+def outranked_shares(config: Config, fuser: Fuser, rows: Rows) -> dict[str, dict[str, float]]:
+    """Bound the share of each class that each signal does not set apart, where that is low.
+
+    A class is set against the one that is most like it, so the bound holds for any mix of classes.
+    """
+    rows, found = rows.thinned(max(1000, _RANKED_VALUES // fuser.n_classes)), {}
+    for s, (name, spec) in enumerate(config.signals.items()):
+        # Context, such as the hour, is the same on neighbouring rows, so it cannot rank them.
+        if spec.traits.is_learnt or spec.traits.is_memory:
+            continue
+        scores, used = own_scores(fuser, rows.outputs, s)
+        scores, labels = scores[used], rows.labels[used]
+        bars = np.full(fuser.n_classes, -np.inf)
+        is_case = labels == 1 if fuser.multi_label else labels[:, None] == np.arange(len(bars))
+        for k in np.flatnonzero(is_case.any(axis=0)).tolist():
+            if fuser.multi_label:
+                bars[k] = _high_end(scores[labels[:, k] == 0, k])
+            else:
+                is_other = np.arange(len(bars)) != k
+                np.maximum(bars, _high_end(scores[is_case[:, k]]), out=bars, where=is_other)
+        counts = (is_case & (scores <= bars)).sum(axis=0), is_case.sum(axis=0)
+        found[name] = _upper_bounds(config, *counts)
+    return found
+
+
+def _high_end(scores: np.ndarray) -> np.ndarray | float:
+    """Return, along the first axis, the score that `OUTRANKED_BY` of the rows reach."""
+    return np.sort(scores, axis=0)[int((1 - OUTRANKED_BY) * len(scores))] if len(scores) else np.inf
+
+
+def _upper_bounds(config: Config, n_failed: np.ndarray, n_rows: np.ndarray) -> dict[str, float]:
+    """Return, by class, the upper end of the Agresti-Coull interval, if it is worth testing."""
+    share = (n_failed + 2) / (n_rows + 4)
+    bounds = share + 2 * np.sqrt(share * (1 - share) / (n_rows + 4))
     return {config.classes[k]: round(float(bounds[k]), 3) for k in np.flatnonzero(bounds < 0.7)}
 
 

@@ -18,7 +18,7 @@ from edgefuse.data import Dataset
 from edgefuse.errors import DataError
 from edgefuse.fitting import findings, refit
 from edgefuse.fitting.baking import read_to_fit
-from edgefuse.fitting.baseline import output_spreads, overlooked_shares
+from edgefuse.fitting.baseline import output_spreads, outranked_shares, overlooked_shares
 from edgefuse.fitting.correction import refitted_corrections
 from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.early_exit import fit_early_exit
@@ -164,6 +164,7 @@ def calibrate(
         plan,
         baseline=output_spreads(field, fitted.fuser, whole.take(whole.is_current)),
         overlooked=overlooked_shares(config, fitted.fuser, rows),
+        outranked=outranked_shares(config, fitted.fuser, rows),
         health=health,
     )
     return artifact, fitted.held_out.take(fitted.held_out.rows.is_real)

@@ -6,9 +6,15 @@ import zlib
 
 import numpy as np
 
+from edgefuse.fusion.fuser import Fuser
+from edgefuse.fusion.outputs import Outputs
+from edgefuse.fusion.softmax import log_softmax
+
 _LEVELS, _WINNERS = 5, 16
 SPREAD_SIZE = 1 + (_LEVELS - 1) + _LEVELS + _WINNERS
 CLEAR_EVIDENCE = 3.0  # the likelihood ratio from which the evidence clearly favours a class
+# A row is outranked if over this share of the other classes' rows score as high for its class.
+OUTRANKED_BY = 0.1
 
 
 def spread_of(
@@ -50,6 +56,13 @@ def shifts(before: np.ndarray, now: np.ndarray) -> tuple[float, float]:
 def odds_ratios(probabilities: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """Return how many times the evidence has multiplied each class's prior odds."""
     return probabilities * (1 - prior) / np.maximum((1 - probabilities) * prior, 1e-30)
+
+
+def own_scores(fuser: Fuser, outputs: Outputs, signal: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return one signal's scores (rows, classes), which rank the rows, and where it was used."""
+    scores, used = fuser.scores(outputs.only(np.arange(len(fuser.maps)) == signal))
+    scores = scores.astype(np.float64)
+    return scores if fuser.multi_label else log_softmax(scores), used[:, signal]
 
 
 def _parts(spread: np.ndarray) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import edgefuse
-from bench.drift import RULES, defects_until_alarm, fitted_line, monitored, parts
+from bench.drift import BLIND, LINE, RULES, defects_until_alarm, fitted_line, monitored, parts
 from edgefuse.field.live import LiveMonitor
 from edgefuse.field.log.export import export_csv
 from edgefuse.field.log.feedback import Outcome, record_outcomes
@@ -21,16 +21,52 @@ def alarms_in(log, site="default"):
     return [(alarm.test, alarm.label) for alarm in edgefuse.monitor(log).sites[site].alarms]
 
 
+@pytest.fixture(scope="module")
+def lines():
+    return {rule: fitted_line(rule, 0) for rule in RULES}
+
+
 @pytest.mark.parametrize("rule", RULES)
-def test_a_blind_camera_is_caught_within_20_defects(rule, log):
-    assert 0 < defects_until_alarm(fitted_line(rule, 0), 0, log, n_healthy=3000) <= 20
+def test_a_camera_that_calls_every_part_good_is_caught_within_20_defects(lines, rule, log):
+    assert 0 < defects_until_alarm(lines[rule], 0, log, "like good parts") <= 20
     assert ("max_miss" if rule == "max_miss" else "missed", "defect") in alarms_in(log)
 
 
-def test_so_is_one_that_says_nothing_either_way(log):
-    assert defects_until_alarm(fitted_line("default", 0), 0, log, 0, blind_score=2) <= 20
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("blind", list(BLIND)[1:])
+def test_so_is_one_that_is_blind_in_any_other_way(lines, rule, blind, log):
+    assert defects_until_alarm(lines[rule], 0, log, blind, n_healthy=100) <= 20
+    alarms = edgefuse.monitor(log).sites["default"].alarms
+    assert {alarm.signal for alarm in alarms} == {"camera"}
+
+
+def test_monitor_says_what_a_camera_that_says_nothing_either_way_has_done(lines, log):
+    monitored(lines["default"], parts(7000, 1, blind_from=0, blind="stuck midway"), log)
     printed = cli("monitor", log, status=1).stdout
     assert "labelled 'defect' cases were missed" in printed and "'camera' moved most" in printed
+    assert "'camera' no longer tells the classes apart" in printed
+
+
+def test_a_blind_signal_is_named_as_feedback_arrives(lines, log):
+    rows = parts(600, 1, 0.05, blind_from=100, blind="flickering past midway")
+    with edgefuse.load(lines["costs"], log=log) as runtime:
+        ids = runtime.decide_batch(rows).ids
+    outcomes = list(map(Outcome, ids, ["corrected"] * 600, np.take(runtime.classes, rows["label"])))
+    monitor = LiveMonitor(log)
+    found = [one for i in range(0, 600, 20) for one in monitor.record(outcomes[i : i + 20])]
+    assert ("blind", "camera") in [(alarm.test, alarm.signal) for _, _, alarm in found]
+
+
+def test_a_signal_is_not_blind_when_only_classes_that_it_always_confused_come(log):
+    def rows(shares, seed):
+        rng = np.random.default_rng(seed)
+        label = rng.choice(3, 2000, p=shares)
+        x = 5 * np.array([[1, 0, 0], [0, 1, 1], [0, 1, 1]])[label] + rng.normal(size=(2000, 3))
+        return {"x": x, "label": label}
+
+    artifact = edgefuse.fit(one_signal("logits", "abc"), rows([0.9, 0.05, 0.05], 0))
+    live(artifact, log, rows([0, 0.5, 0.5], 1), everyone)
+    assert ("blind", None) not in alarms_in(log)
 
 
 def test_a_healthy_line_at_its_declared_prior_has_no_alarm_and_no_shift(log, tmp_path):
@@ -55,9 +91,8 @@ def test_labels_on_the_shipped_parts_alone_do_not_make_every_defect_a_miss(log):
 
 
 def test_spot_checks_are_enough_to_catch_a_miss_as_feedback_arrives(log):
-    config = one_signal("scores", ["good", "defect"]) | {"prior": [0.9, 0.1]}
+    config = LINE | {"prior": [0.9, 0.1]}
     config["decision"] = {"spot_check": 0.2, **RULES["max_miss"]}
-    config["signals"] = {"camera": "scores"}
     rows, monitor = parts(4000, 1, 0.1, blind_from=1000), LiveMonitor(log)
     with edgefuse.load(edgefuse.fit(config, parts(1000, 0, 0.3)), log=log) as runtime:
         batch = runtime.decide_batch(rows)

@@ -55,6 +55,7 @@ class Description:
     rules: dict[str, DecisionSpec] = field(default_factory=dict)
     corrections: tuple[LoggedCorrection, ...] = ()
     overlooked: dict[str, float] = field(default_factory=dict)
+    outranked: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, artifact: Artifact) -> Description:
@@ -74,6 +75,7 @@ class Description:
                 for c in artifact.corrections
             ),
             artifact.overlooked,
+            artifact.outranked,
         )
 
     @classmethod

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 FALSE_ALARMS = 0.05
-Test = Literal["confidence", "max_error", "max_miss", "missed", "mistaken", "sensor"]
+Test = Literal["confidence", "max_error", "max_miss", "missed", "mistaken", "blind", "sensor"]
+AlarmKey = tuple[Test, str | None]
 _KEPT_LABELS = 2000  # from which an alarm says when the change began
 
 
@@ -28,7 +29,7 @@ class Alarm:
     band : of confidence, for that test only
     claimed, observed : the share that was to be right, and the share that was
     label : the class, if the test was of one
-    signal : the one whose own probabilities were furthest off on those rows
+    signal : the one that is blind, or whose own probabilities were furthest off on those rows
     problem : for the test "sensor", which only `LiveMonitor` gives, what is wrong with it
     """
 
@@ -43,11 +44,21 @@ class Alarm:
     label: str | None = None
     problem: str | None = None
 
+    @property
+    def key(self) -> AlarmKey:
+        """Its test, and the signal or class that the test is of."""
+        return self.test, self.signal if self.test in ("blind", "sensor") else self.label
+
     def __str__(self) -> str:
         if self.problem:
             return self.problem
         wrong, n, label = f"{1 - self.observed:.0%}", self.n_labels, repr(self.label)
         promised = f"at most {100 * (1 - self.claimed):.3g}%"
+        if self.test == "blind":
+            return (
+                f"{self.signal!r} no longer tells the classes apart: it did not pick out {wrong} "
+                f"of {n} labelled cases, where it should fail on {promised}"
+            )
         low, high = (f"{100 * edge:g}" for edge in self.band or (0, 1))
         claims = f"{self.claimed:.0%} was claimed and {self.observed:.0%} observed over {n} labels"
         missed = f"{wrong} of {n} labelled {label} cases were missed"
@@ -71,12 +82,12 @@ class Run:
     claimed: np.ndarray  # the chance of a failure
     weights: np.ndarray
 
-    def alarm(self, test: Test, label: str | None = None) -> Alarm:
+    def alarm(self, test: Test, label: str | None = None, signal: str | None = None) -> Alarm:
         claimed, observed = (
             1 - float(np.average(x, weights=self.weights)) for x in (self.claimed, self.failed)
         )
         first_id, at_id = int(self.ids[0]), int(self.ids[-1])
-        return Alarm(None, claimed, observed, len(self.ids), first_id, at_id, None, test, label)
+        return Alarm(None, claimed, observed, len(self.ids), first_id, at_id, signal, test, label)
 
 
 class Bets:

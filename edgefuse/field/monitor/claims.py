@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import numpy as np
 from edgefuse.field.log.description import Description
 from edgefuse.field.log.entries import Entries
 from edgefuse.field.log.reviewed import Stream
-from edgefuse.field.monitor.alarm import Alarm, Bets, Test
+from edgefuse.field.monitor.alarm import Alarm, AlarmKey, Bets
 from edgefuse.field.monitor.confidence import ConfidenceTest
-from edgefuse.field.monitor.rates import Labelled, class_rates, promised_rates
+from edgefuse.field.monitor.rates import Labelled, class_rates, promised_rates, signal_rates
 from edgefuse.field.monitor.sensors import broken_sensors
 from edgefuse.fusion.outputs import Outputs
+from edgefuse.fusion.spread import own_scores
 
 WINDOW_ROWS = 1000  # over which the chance that a row gets a label is measured
 _ODDS = (2.0, 6.0, 40.0)
@@ -25,23 +27,25 @@ _REPEATS_PER_LABEL = 31  # so that a sensor which hardly moves still gets tested
 
 
 class Claims:
-    """Tests the confidence, the rule's promises, and each class. Each alarm goes off once."""
+    """Tests the confidence, the promises, each class and each signal. Each alarm goes off once."""
 
     def __init__(self, band_points: int = 10) -> None:
         self._confidence = ConfidenceTest(band_points)
         self._bets: dict[tuple[str, str | None], Bets] = {}
-        self._alarms: dict[tuple[Test, str | None], Alarm] = {}
+        self._alarms: dict[AlarmKey, Alarm] = {}
 
     @property
     def alarms(self) -> list[Alarm]:
-        """Those so far, less any that only repeats a broader one."""
-        found = self._alarms
-
-        def is_repeat(test: Test, label: str | None) -> bool:
-            is_of_a_class = test in ("missed", "mistaken")
-            return is_of_a_class and (("confidence", None) in found or ("max_miss", label) in found)
-
-        return [alarm for key, alarm in found.items() if not is_repeat(*key)]
+        """Those so far. A broad one stands for any that repeat it, and dates from the earliest."""
+        found: dict[AlarmKey, Alarm] = {}
+        for key, alarm in self._alarms.items():
+            broad = self._broader(key)
+            shown = found.get(broad, self._alarms[broad])
+            if alarm.at_id < shown.at_id:
+                first_id = min(shown.first_id, alarm.first_id)
+                shown = replace(shown, first_id=first_id, at_id=alarm.at_id)
+            found[broad] = shown
+        return list(found.values())
 
     def add(
         self,
@@ -68,11 +72,14 @@ class Claims:
             labelled = Labelled.of(
                 entries, stream, rows, weights[rows], is_counted[rows], is_repeat
             )
-            for alarm in self._tested(labelled):
-                if self._alarms.setdefault((alarm.test, alarm.label), alarm) is alarm:
+            raised = list(self._tested(labelled))
+            for alarm in raised:
+                self._alarms.setdefault(alarm.key, alarm)
+            for alarm in raised:
+                if alarm.signal is None:
                     since = (stream.ids >= alarm.first_id) & stream.has_truth & is_fair
                     some = Entries(connection, description, stream.ids[since][:_BLAME_ROWS])
-                    alarm.signal = _signal_that_moved(some, alarm.label)
+                    alarm.signal = self._blame(some, alarm.label)
 
     def note_sensors(self, row: Entries) -> None:
         """Raise an alarm for each sensor that was broken when one decision was made.
@@ -83,15 +90,30 @@ class Claims:
         observed = float(row.columns["label"] == row.columns["true_label"])
         for signal, problem in broken_sensors(row).items():
             alarm = Alarm(None, claimed, observed, 1, id, id, signal, "sensor", problem=problem)
-            self._alarms.setdefault(("sensor", signal), alarm)
+            self._alarms.setdefault(alarm.key, alarm)
+
+    def _broader(self, key: AlarmKey) -> AlarmKey:
+        """Return the key of an alarm that this one only repeats; its own if there is none."""
+        test, name = key
+        candidates: list[AlarmKey] = []
+        if test in ("missed", "mistaken", "blind"):
+            candidates.append(("confidence", None))
+        if test in ("missed", "mistaken"):
+            candidates.append(("max_miss", name))
+        return next((broad for broad in candidates if broad in self._alarms), key)
+
+    def _blame(self, entries: Entries, label: str | None) -> str | None:
+        """Return the signal that is furthest off on these rows: a blind one, if there is any."""
+        gaps = _log_loss_gaps(entries, label)
+        return max(gaps, key=lambda s: (("blind", s) in self._alarms, gaps[s]), default=None)
 
     def _tested(self, rows: Labelled) -> Iterator[Alarm]:
         own = rows.is_scored & rows.is_fresh
         claims = (x[own] for x in (rows.ids, rows.confidence, rows.right, rows.is_checked))
         if alarm := self._confidence.add(*claims):
             yield alarm
-        for rate in (*promised_rates(rows), *class_rates(rows)):
-            key = rate.test + rate.variant, rate.label
+        for rate in (*promised_rates(rows), *class_rates(rows), *signal_rates(rows)):
+            key = rate.test + rate.variant, rate.label or rate.signal
             if key not in self._bets:
                 self._bets[key] = Bets(rate.stake, _ODDS, rate.half_labels)
             columns = (rows.ids, rate.failed, rate.claimed, rate.claimed + rate.slack, rate.weights)
@@ -99,7 +121,7 @@ class Claims:
                 x[rate.own] for x in np.broadcast_arrays(*columns)
             )
             if run := self._bets[key].add(ids, failed, claimed, (most, most), weights):
-                yield run.alarm(rate.test, rate.label)
+                yield run.alarm(rate.test, rate.label, rate.signal)
 
 
 def _repeats(outputs: Outputs) -> np.ndarray:
@@ -131,14 +153,14 @@ def _evening_weights(stream: Stream, is_fair: np.ndarray) -> np.ndarray:
     return np.minimum(of_actions, of_others) / own.clip(1e-9)
 
 
-def _signal_that_moved(entries: Entries, label: str | None) -> str | None:
-    """Return the signal whose log loss on these rows is furthest from what it expected."""
+def _log_loss_gaps(entries: Entries, label: str | None) -> dict[str, float]:
+    """Return how far each signal's log loss on these rows is from what it expected."""
     description, outputs, gaps = entries.description, entries.outputs, {}
     fuser, cells = description.fuser, [description.class_index[label]] if label else slice(None)
     for s, name in enumerate(description.signatures):
-        scores, used = fuser.scores(outputs.only(np.arange(len(outputs.values)) == s))
-        if used[:, s].any():
-            p = fuser.probabilities(scores.astype(np.float64)).clip(1e-9, 1 - 1e-9)
+        scores, used = own_scores(fuser, outputs, s)
+        if used.any():
+            p = fuser.probabilities(scores).clip(1e-9, 1 - 1e-9)
             excess = (p - entries.truth) * np.log(p / (1 - p))
-            gaps[name] = abs(np.nansum(excess[used[:, s]][:, cells]))
-    return max(gaps, key=gaps.__getitem__, default=None)
+            gaps[name] = abs(np.nansum(excess[used][:, cells]))
+    return gaps

@@ -1,4 +1,4 @@
-"""The rates of failure that a rule promises, and those that each class should keep to."""
+"""The rates of failure that a rule promises, and those that each class and signal keeps to."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgefuse.artifact.contents import most_specific
+from edgefuse.field.log.description import LoggedCorrection
 from edgefuse.field.log.entries import Entries
 from edgefuse.field.log.reviewed import Stream
 from edgefuse.field.monitor.alarm import Test
 from edgefuse.field.monitor.confidence import tolerated
 from edgefuse.fusion import reasons
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.spread import CLEAR_EVIDENCE, odds_ratios
+from edgefuse.fusion.spread import CLEAR_EVIDENCE, OUTRANKED_BY, odds_ratios, own_scores
 
-_PROMISE_STAKE, _CLASS_STAKE = 0.15, 0.15  # of the false alarms
+_PROMISE_STAKE, _CLASS_STAKE, _BLIND_STAKE = 0.15, 0.11, 0.04  # of the false alarms
 _MISS_TOLERANCE, _MISTAKE_TOLERANCE = 0.1, 0.05
 _RULED_OUT = 0.1  # Markov's inequality: at most this share of a class has its odds cut so far
+_RIVAL_ROWS, _LEAST_RIVALS = 60, 15  # a case is ranked among the other classes in the rows before
 
 
 class Labelled(NamedTuple):
-    """A fair sample of one stream's rows. Arrays are (rows,), or (rows, classes) from `judged`.
+    """A fair sample of one stream's rows. Arrays are (rows,), or (rows, classes) from `is_false`.
 
     Attributes
     ----------
@@ -31,6 +33,7 @@ class Labelled(NamedTuple):
     is_checked : by a person; any other row is presumed right
     is_scored : whether `right` is known
     is_fresh : neither tested before nor a repeat of the row before
+    is_false : where a class is known, or presumed, not to be true
     judged, wrong : the yes or no answers that can be judged, and those that were wrong
     cases : where a class was true, and the row is fresh or the row before was not of that class
     missed : where a no was acted on
@@ -45,10 +48,16 @@ class Labelled(NamedTuple):
     is_checked: np.ndarray
     is_scored: np.ndarray
     is_fresh: np.ndarray
+    is_false: np.ndarray
     judged: np.ndarray
     wrong: np.ndarray
     cases: np.ndarray
     missed: np.ndarray
+
+    @property
+    def correction(self) -> LoggedCorrection | None:
+        corrections = self.entries.description.corrections
+        return most_specific(corrections, self.stream.site, self.stream.task)
 
     @classmethod
     def of(
@@ -80,6 +89,7 @@ class Labelled(NamedTuple):
             is_checked,
             is_scored,
             is_fresh,
+            truth == 0,
             judged & is_fresh[:, None],
             wrong,
             cases,
@@ -102,11 +112,12 @@ class Rate(NamedTuple):
     weights: Any = 1.0
     slack: Any = 0.0
     variant: str = ""
+    signal: str | None = None
 
     @property
     def half_labels(self) -> int:
-        """For `Bets`. A test of misses sees only one class's cases, which may be few."""
-        return 100 if self.test in ("max_miss", "missed") else 1000
+        """For `Bets`. A test of misses may see only one class's cases, which may be few."""
+        return 100 if self.test in ("max_miss", "missed", "blind") else 1000
 
 
 def promised_rates(rows: Labelled) -> Iterator[Rate]:
@@ -142,7 +153,7 @@ def class_rates(rows: Labelled) -> Iterator[Rate]:
         slack = tolerated(probabilities[:, k])[1] - claimed + _MISTAKE_TOLERANCE
         yield Rate(claims[:, k], rows.wrong[:, k], claimed, "mistaken", classes[k], stake, 1, slack)
 
-    correction = most_specific(description.corrections, rows.stream.site, rows.stream.task)
+    correction = rows.correction
     evidence = odds_ratios(probabilities, (correction or description.fuser).prior)
     excused = entries.is_missing(reasons.SKIPPED) | entries.is_missing(reasons.SUSPECT)
     has_every_signal = (excused == entries.is_missing()).all(axis=1)
@@ -155,3 +166,38 @@ def class_rates(rows: Labelled) -> Iterator[Rate]:
             limit = description.overlooked[classes[k]] + _MISS_TOLERANCE
             own = own & has_every_signal
             yield Rate(own, failed, limit, "missed", classes[k], stake, rows.weights, 0, "unseen")
+
+
+def signal_rates(rows: Labelled) -> Iterator[Rate]:
+    """Yield that each signal scores a class's cases above the other rows around them.
+
+    Whatever a blind sensor says, it is unrelated to the class, so a case ranks at random.
+    """
+    entries, description = rows.entries, rows.entries.description
+    row, k = np.nonzero(rows.cases)
+    first = np.unique(row, return_index=True)[1]
+    turn = first + rows.ids[row[first]] % np.diff(first, append=len(row))
+    row, k = row[turn], k[turn]  # one bet on each row, so several true classes take turns
+    before = row[:, None] - np.arange(1, _RIVAL_ROWS + 1)  # (cases, rivals)
+    is_rival = (before >= 0) & rows.is_false[before.clip(0), k[:, None]]
+    before = before.clip(0)
+    # A site that needed a correction is known to differ from the fit rows.
+    tolerance = _MISS_TOLERANCE * (1 if rows.correction is None else 2)
+    # Early exit keeps the hard rows for its later signals, so they would rank worse than they are.
+    is_skipped = entries.is_missing(reasons.SKIPPED)
+    # A sensor that was set aside is named as broken. It counts here only where harm was done.
+    is_excused = entries.is_missing(reasons.SUSPECT)[row] & ~rows.missed[row, k, None]
+    for s, name in enumerate(description.signatures):
+        if is_skipped[:, s].any() or not (bounds := description.outranked.get(name)):
+            continue
+        limits = np.array([bounds.get(one, 1.0) for one in description.config.classes]) + tolerance
+        scores, used = own_scores(description.fuser, entries.outputs, s)
+        rivals = is_rival * (rows.weights * used)[before]
+        is_ahead = scores[before, k[:, None]] >= scores[row, k, None]
+        own, failed, claimed = np.zeros(len(used), bool), np.zeros(len(used), bool), 0.0 * used
+        failed[row] = (rivals * is_ahead).sum(axis=1) > OUTRANKED_BY * rivals.sum(axis=1)
+        own[row] = (rivals.sum(axis=1) >= _LEAST_RIVALS) & ~is_excused[:, s]
+        claimed[row] = limits[k]
+        own &= used & (claimed < 1 - OUTRANKED_BY)
+        stake = _BLIND_STAKE / len(description.outranked)
+        yield Rate(own, failed, claimed, "blind", None, stake, rows.weights, signal=name)
