@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class LiveMonitor:
 
     def __init__(self, log: database.LogPath) -> None:
         self._log = log
-        self._claims: dict[tuple[str, ...], Claims] = {}
+        self._claims = lru_cache(_MOST_SCOPES)(lambda scope: Claims())
 
     def feedback(self, id: int, outcome: str, label: Any = None) -> Alarm | None:
         """Record one outcome; return the alarm if it sets one off."""
@@ -34,8 +35,7 @@ class LiveMonitor:
     def record(self, outcomes: Iterable[Outcome]) -> list[tuple[str, str, Alarm]]:
         """Record outcomes; return the site, task and alarm for each that goes off."""
         ids = record_outcomes(self._log, outcomes)
-        with database.opened(self._log) as connection:
-            connection.execute("BEGIN")
+        with database.snapshot(self._log) as connection:
             return list(self._tested(connection, ids)) if ids else []
 
     def _tested(
@@ -46,10 +46,7 @@ class LiveMonitor:
             description, scope = described(stream.artifact), (stream.site, stream.task)
             if not description.calibrated or not (is_new := np.isin(stream.ids, ids)).any():
                 continue
-            key = (*scope, *description.calibration_at(stream.artifact, *scope))
-            claims = self._claims[key] = self._claims.pop(key) if key in self._claims else Claims()
-            if len(self._claims) > _MOST_SCOPES:
-                del self._claims[next(iter(self._claims))]  # the one least recently used
+            claims = self._claims((*scope, *description.calibration_at(stream.artifact, *scope)))
             before = {alarm.key for alarm in claims.alarms}
             claims.add(connection, description, stream, is_new, _LEAST_ROWS)
             claims.note_sensors(Entries(connection, description, stream.ids[is_new][-1:]))

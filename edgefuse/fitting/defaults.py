@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from edgefuse.fusion.spread import CLEAR_EVIDENCE
+
 DEFAULT_THRESHOLD = 0.9
-_CLEAR_EVIDENCE = 3.0  # the likelihood ratio at which the default rule asks about a rare class
 
 
 def clearly_favoured(prior: np.ndarray) -> np.ndarray:
     """Return the probability of each class once the evidence has tripled its odds."""
-    return _CLEAR_EVIDENCE * prior / (_CLEAR_EVIDENCE * prior + 1 - prior)
+    return CLEAR_EVIDENCE * prior / (CLEAR_EVIDENCE * prior + 1 - prior)

@@ -17,7 +17,7 @@ from typing import Any
 
 from edgefuse.errors import LogError
 from edgefuse.field.log import database, recovery
-from edgefuse.field.log.database import value_of
+from edgefuse.field.log.database import is_locked, value_of
 from edgefuse.field.log.retention import CLOCK_STEP_S, Retention, note_clock
 
 Row = tuple[Any, ...]  # the columns of `_INSERT`, with 0 for NULL: sqlite3 binds None slowly
@@ -110,15 +110,17 @@ class Appender:
 
     def _append_patiently(self, rows: Sequence[Row]) -> int:
         """Wait briefly for a lock, and again for as long as other writers are making progress."""
-        seen = None
+        last_version = None
         for _ in range(_TRIES_WHILE_BUSY - 1):
             try:
                 return self._append(rows)
             except sqlite3.OperationalError as error:
-                if self._connection is None or "locked" not in str(error) or self._is_failing:
+                if self._connection is None or not is_locked(error) or self._is_failing:
                     raise
-                if seen == (seen := value_of(self._connection, "PRAGMA data_version")):
+                version = value_of(self._connection, "PRAGMA data_version")
+                if version == last_version:
                     raise
+                last_version = version
         return self._append(rows)
 
     def _append(self, rows: Sequence[Row]) -> int:
@@ -127,7 +129,8 @@ class Appender:
         connection = self._connection or self._open()
         offset_s = time.time() - time.monotonic()
         jump_s = offset_s - self._clock_offset_s
-        jump_s *= abs(jump_s) > CLOCK_STEP_S
+        if abs(jump_s) <= CLOCK_STEP_S:
+            jump_s = 0.0
         if jump_s or self._waiting or not self._reserved_to:
             self._last_id = self._append_and_reserve(connection, [*self._waiting, *rows], jump_s)
             self._n_without_id -= len(self._waiting)
@@ -226,7 +229,7 @@ class Appender:
             message = "%s: cannot write the audit log (%s). Decisions go on, without ids."
             _logger.error(message, self._path, error)
         self._n_without_id, self._is_failing = self._n_without_id + len(rows), True
-        if "locked" in str(error):
+        if is_locked(error):
             self._waiting.extend(rows)
             self._reopen_at_s = 0.0
             self._wait_for_locks(0)

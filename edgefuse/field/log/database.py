@@ -81,6 +81,19 @@ def opened(path: LogPath, mode: str = "ro") -> Iterator[sqlite3.Connection]:
         ) from error
 
 
+@contextmanager
+def snapshot(path: LogPath) -> Iterator[sqlite3.Connection]:
+    """Open a log to read as it is now, though decisions go on."""
+    with opened(path) as connection:
+        connection.execute("BEGIN")
+        yield connection
+
+
+def is_locked(error: Exception) -> bool:
+    """Whether an error only says that another connection is writing."""
+    return "locked" in str(error)
+
+
 def is_damage(error: Exception) -> bool:
     """Whether an error is the fault of the file, and not of its surroundings."""
     if isinstance(error, sqlite3.OperationalError):  # Python 3.10 gives no error codes
@@ -96,7 +109,7 @@ def migrate(connection: sqlite3.Connection, path: LogPath) -> None:
         if is_new:
             os.chmod(path, 0o600)
         if is_new or version_of(connection, path) == 1:
-            for statement in _VERSION_1 * is_new + _TO_VERSION_2:
+            for statement in (_VERSION_1 if is_new else ()) + _TO_VERSION_2:
                 connection.execute(statement)
 
 

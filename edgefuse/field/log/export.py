@@ -67,7 +67,7 @@ def _numbers(
                 if is_present and x is not None
             }
             is_kept = entries.columns["probabilities"][i] is not None
-            probabilities = json.dumps(_plain(entries.probabilities[i], packing)) * is_kept
+            probabilities = json.dumps(_plain(entries.probabilities[i], packing)) if is_kept else ""
             found[entries.columns["id"][i]] = json.dumps(outputs), probabilities
     return found
 

@@ -42,8 +42,7 @@ def read_sample(
     complete : leave out the rows that were logged under early exit
     strict : refuse a log with no such rows, or none for a signal that has changed
     """
-    with database.opened(log) as connection:
-        connection.execute("BEGIN")  # one snapshot, though decisions go on
+    with database.snapshot(log) as connection:
         older = {name: signature(artifact, name, log_version=1) for name in artifact.config.signals}
         reader = RowReader(connection, Description.of(artifact), complete, older)
         parts = [reader.rows_of(s) for s in read_streams(connection, reader.described)]

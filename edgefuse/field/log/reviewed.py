@@ -65,6 +65,10 @@ class Stream:
         return self.outcome == _UNCHALLENGED
 
     @property
+    def unanswered(self) -> np.ndarray:
+        return self.outcome == _NONE
+
+    @property
     def stopped(self) -> np.ndarray:
         return self.outcome == _STOPPED
 

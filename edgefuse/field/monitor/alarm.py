@@ -28,6 +28,7 @@ class Alarm:
     ----------
     band : of confidence, for that test only
     claimed, observed : the share that was to be right, and the share that was
+    first_id, at_id : the decisions at which the change seems to have begun, and it went off
     label : the class, if the test was of one
     signal : the one that is blind, or whose own probabilities were furthest off on those rows
     problem : for the test "sensor", which only `LiveMonitor` gives, what is wrong with it
@@ -62,7 +63,7 @@ class Alarm:
         low, high = (f"{100 * edge:g}" for edge in self.band or (0, 1))
         claims = f"{self.claimed:.0%} was claimed and {self.observed:.0%} observed over {n} labels"
         missed = f"{wrong} of {n} labelled {label} cases were missed"
-        actions = f"{wrong} of {n} labelled actions" + f" on {label}" * bool(self.label)
+        actions = f"{wrong} of {n} labelled actions" + (f" on {label}" if self.label else "")
         text = {
             "confidence": f"in the {low}-{high}% band, {claims}",
             "max_error": f"{actions} were wrong, where max_error promises {promised}",
@@ -70,7 +71,7 @@ class Alarm:
             "missed": f"{missed}, where {promised} should be",
             "mistaken": f"where it said {label}, {claims}",
         }[self.test]
-        return text + f"; {self.signal!r} moved most" * bool(self.signal)
+        return f"{text}; {self.signal!r} moved most" if self.signal else text
 
 
 @dataclass
@@ -131,7 +132,7 @@ class Bets:
         total = gains.cumsum(axis=0)
         stakes = np.log(self._stake * self._half / (n * (n + 1.0))) - (total - gains)
         wealth = total + np.logaddexp(self._log_wealth, np.logaddexp.accumulate(stakes))
-        wins = np.flatnonzero(np.logaddexp.reduce(wealth, axis=1) >= -np.log(FALSE_ALARMS))
+        wins = np.flatnonzero(np.exp(np.minimum(wealth, 50)).sum(axis=1) >= 1 / FALSE_ALARMS)
         end = wins[0] + 1 if len(wins) else len(ids)
         recent = np.vstack((self._recent, np.hstack((labels, gains))[:end]))
         self._log_wealth, self._n_labels = wealth[end - 1], self._n_labels + end

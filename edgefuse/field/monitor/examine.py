@@ -98,7 +98,7 @@ def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Mon
         raise ConfigError("give at least one log, and a band of 5 or 10 points.")
     by_site: dict[str, dict[str, list[_Examined]]] = {}
     for log in dict.fromkeys(Path(log).resolve() for log in logs):
-        with database.opened(log) as connection, np.errstate(all="ignore"):
+        with database.snapshot(log) as connection, np.errstate(all="ignore"):
             for found in _examine(connection, band_points):
                 tasks = by_site.setdefault(found.stream.site or NO_NAME, {})
                 tasks.setdefault(found.stream.task or NO_NAME, []).append(found)
@@ -110,7 +110,6 @@ def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Mon
 
 
 def _examine(connection: sqlite3.Connection, band_points: int) -> list[_Examined]:
-    connection.execute("BEGIN")  # one snapshot, though decisions go on
     described = description_reader(connection)
     streams = read_streams(connection, described)
     latest = {(stream.site, stream.task): stream for stream in streams}
@@ -154,17 +153,15 @@ def _health(found: list[_Examined], band_points: int) -> Health:
         "volunteered_wrong": volunteered & ~right,
         "unchallenged": column("unchallenged"),
         "stopped": column("stopped"),
-        "no_outcome": column("outcome") == 0,
+        "no_outcome": column("unanswered"),
     }
     counts = {"decisions": len(weights)} | {name: int(rows.sum()) for name, rows in tallies.items()}
     ece, bands = None, []
     if fair.any():
         claims = (column("confidence")[fair], right[fair])
-        weighted = reliability(*claims, weights[fair], bins=100 // band_points)
-        ece, bands = (
-            weighted.ece,
-            _bands(weighted, reliability(*claims, bins=100 // band_points).counts),
-        )
+        n_bands = 100 // band_points
+        weighted = reliability(*claims, weights[fair], bins=n_bands)
+        ece, bands = weighted.ece, _bands(weighted, reliability(*claims, bins=n_bands).counts)
     alarms = [alarm for one in current for alarm in one.alarms]
     return Health(
         bool(alarms),

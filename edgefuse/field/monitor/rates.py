@@ -101,6 +101,7 @@ class Rate(NamedTuple):
     """The claim that each of the rows `own` has `failed` with a chance of `claimed` at most.
 
     The first two are bool (rows,). `claimed`, `slack` and `weights` are numbers, or (rows,).
+    `variant` tells apart two claims with the same test and label.
     """
 
     own: np.ndarray
@@ -151,7 +152,9 @@ def class_rates(rows: Labelled) -> Iterator[Rate]:
     for k in np.flatnonzero(claims.any(axis=0)).tolist():
         claimed = 1 - probabilities[:, k]
         slack = tolerated(probabilities[:, k])[1] - claimed + _MISTAKE_TOLERANCE
-        yield Rate(claims[:, k], rows.wrong[:, k], claimed, "mistaken", classes[k], stake, 1, slack)
+        yield Rate(
+            claims[:, k], rows.wrong[:, k], claimed, "mistaken", classes[k], stake, slack=slack
+        )
 
     correction = rows.correction
     evidence = odds_ratios(probabilities, (correction or description.fuser).prior)
@@ -165,7 +168,9 @@ def class_rates(rows: Labelled) -> Iterator[Rate]:
             failed = rows.missed[:, k] & (evidence[:, k] < CLEAR_EVIDENCE)
             limit = description.overlooked[classes[k]] + _MISS_TOLERANCE
             own = own & has_every_signal
-            yield Rate(own, failed, limit, "missed", classes[k], stake, rows.weights, 0, "unseen")
+            yield Rate(
+                own, failed, limit, "missed", classes[k], stake, rows.weights, variant="unseen"
+            )
 
 
 def signal_rates(rows: Labelled) -> Iterator[Rate]:
@@ -194,7 +199,7 @@ def signal_rates(rows: Labelled) -> Iterator[Rate]:
         scores, used = own_scores(description.fuser, entries.outputs, s)
         rivals = is_rival * (rows.weights * used)[before]
         is_ahead = scores[before, k[:, None]] >= scores[row, k, None]
-        own, failed, claimed = np.zeros(len(used), bool), np.zeros(len(used), bool), 0.0 * used
+        own, failed, claimed = (np.zeros(len(used), dtype) for dtype in (bool, bool, float))
         failed[row] = (rivals * is_ahead).sum(axis=1) > OUTRANKED_BY * rivals.sum(axis=1)
         own[row] = (rivals.sum(axis=1) >= _LEAST_RIVALS) & ~is_excused[:, s]
         claimed[row] = limits[k]

@@ -63,8 +63,7 @@ class GainEstimate:
 
 def refit_gain(log: database.LogPath) -> Gain:
     """Compare the latest artifact's answered decisions with held-out ones of a fit on the log."""
-    with database.opened(log) as connection:
-        connection.execute("BEGIN")
+    with database.snapshot(log) as connection:
         described = description_reader(connection)
         streams = read_streams(connection, described)
         if not streams:
@@ -90,7 +89,7 @@ def refit_gain(log: database.LogPath) -> Gain:
     before, after = _shares(np.vstack(now)), _shares(refitted)
     gain = max(after[0] - before[0], after[1] - before[1])
     is_worth_it = not description.calibrated or gain > _CLEAR_GAIN + n_answers**-0.5 / 2
-    since = " since the last fit" * description.calibrated
+    since = " since the last fit" if description.calibrated else ""
     return Gain(
         "Worth a refit." if is_worth_it and after[1] else "Little to gain yet.",
         f"On {n_answers:,} answers{since}, each held out in turn.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from edgefuse.field.log.description import description_reader
 from edgefuse.field.log.entries import Entries
 from edgefuse.field.log.writer import SPOT_CHECK
 from edgefuse.field.review.store import media_of
+from edgefuse.fusion.spread import own_scores
 
 _OPEN = "review NOTNULL AND outcome ISNULL"
 _COUNTS = f"SELECT total({_OPEN}), count(true_label) FROM decisions"
@@ -28,8 +28,7 @@ def read_questions(
 
     `enrolled` are the artifact's classes now, which may be more than when it asked.
     """
-    with database.opened(log) as connection, np.errstate(all="ignore"):
-        connection.execute("BEGIN")
+    with database.snapshot(log) as connection, np.errstate(all="ignore"):
         described, questions, classes = description_reader(connection), [], {}
         for id, artifact, time_s, site, task in connection.execute(_NEWEST, [before_id]).fetchall():
             entry = Entries(connection, described(artifact), [id])
@@ -53,12 +52,8 @@ def read_questions(
                     ],
                 }
             )
-        return _counts(connection) | {"questions": questions, "classes": classes}
-
-
-def _counts(connection: sqlite3.Connection) -> dict[str, Any]:
-    n_open, n_labels = connection.execute(_COUNTS).fetchone()
-    return {"n_open": int(n_open), "n_labels": n_labels}
+        n_open, n_labels = connection.execute(_COUNTS).fetchone()
+    return {"n_open": int(n_open), "n_labels": n_labels, "questions": questions, "classes": classes}
 
 
 def _choices(entry: Entries, classes: list[str]) -> list[dict[str, Any]]:
@@ -84,8 +79,8 @@ def _says(entry: Entries) -> list[dict[str, Any]]:
         x = outputs.values[s]
         if x is not None and outputs.present[0, s] and spec.traits.is_learnt:
             say["value"] = str(x[0]) if x.ndim == 1 else f"{x[0, 0]:.4g}"
-        scores, used = fuser.scores(outputs.only(np.arange(len(config.signals)) == s))
-        if used[0, s] and (entry.description.calibrated or not spec.traits.is_learnt):
+        scores, used = own_scores(fuser, outputs, s)
+        if used[0] and (entry.description.calibrated or not spec.traits.is_learnt):
             alone = fuser.probabilities(scores)[0] * (fuser.sees[s] | (not config.multi_label))
             top = np.argsort(-alone, kind="stable")[: max(1, min((alone > 0.5).sum(), 3))]
             say["says"] = [(config.classes[k], float(alone[k])) for k in top.tolist()]
