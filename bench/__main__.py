@@ -8,9 +8,8 @@ from pathlib import Path
 from edgefuse.profiling.board import detect_board
 from edgefuse.profiling.run import library_versions
 
-NAMES = ("decide", "fitting", "interfaces", "models", "quality", "rules", "drift", "endurance")
-NAMES += ("several_labels", "health", "sources", "tuning", "evaluation", "media", "pretrained")
-NAMES += ("promises", "refit")
+NAMES = ("quality", "several_labels", "pretrained", "health", "rules", "promises", "drift", "refit")
+NAMES += ("sources", "media", "models", "decide", "interfaces", "tuning", "endurance")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {unknown.pop()!r}; choose from {', '.join(NAMES)}")

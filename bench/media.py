@@ -1,6 +1,7 @@
 """From a picture or a sound to a decision, beside the lean loop that a user would write."""
 
 import time
+from itertools import chain
 
 import cv2
 import numpy as np
@@ -9,7 +10,6 @@ import soundfile
 import edgefuse
 from bench.common import duration, public_data, race, table
 from bench.models import by_hand
-from edgefuse.cli.starter import EXAMPLE
 from tests.model_makers import onnx_graph
 
 WINDOW, HOP = 15600, 7800  # YAMNet's, in samples
@@ -99,23 +99,8 @@ def _sounds(data):
     yield _row("Live sound through YAMNet, each half window", live_loop, live, len(chunks))
 
 
-def _demo():
-    artifact = edgefuse.fit(EXAMPLE / "fusion.yaml", EXAMPLE / "fit.npz")
-    config, runtime = artifact.config, edgefuse.load(artifact, early_exit=False)
-    data = {name: np.load(EXAMPLE / "test.npz")[name].astype("f4") for name in config.readings}
-    rows = [{name: x[i] for name, x in data.items()} for i in range(256)]
-    runs = [(by_hand(EXAMPLE / s.model), config.readings_of(n)) for n, s in config.signals.items()]
-    yield _row(
-        "The demo's four small models, all run",
-        lambda: [[run(*map(row.get, reads)) for run, reads in runs] for row in rows],
-        lambda: [runtime.decide(row) for row in rows],
-        len(rows),
-    )
-
-
 def run(folder):
-    parts = [_demo()]
     if data := public_data():
-        parts = [_pictures(folder, data / "pretrained"), _sounds(data / "pretrained"), *parts]
-    headings = ["Path", "Lean loop", "edgefuse", "Loop / edgefuse"]
-    table("CPU time from sensor to decision", headings, (row for part in parts for row in part))
+        rows = chain(_pictures(folder, data / "pretrained"), _sounds(data / "pretrained"))
+        headings = ["Path", "Lean loop", "edgefuse", "Loop / edgefuse"]
+        table("CPU time from sensor to decision", headings, rows)

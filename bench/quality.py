@@ -1,14 +1,11 @@
 """Log loss beside what a user would otherwise build, and ECE beside published figures."""
 
-import time
-
 import numpy as np
 import yaml
 
 import edgefuse
-from bench.common import duration, public_data, table
+from bench.common import public_data, table
 from bench.stacks import Rivals, log_loss
-from edgefuse.cli.starter import EXAMPLE
 
 # The best rival's log loss on `test` and `dropped`, as recorded with the data. Its stack was tuned
 # on a finer grid than the one here, so it counts as one more rival.
@@ -45,17 +42,11 @@ def cross_validated_ece(path):
     return 100 * edgefuse.metrics.ece(found, labels)
 
 
-def _problem(folder, losses, times):
+def _problem(folder, losses):
     config = yaml.safe_load((folder / "fusion.yaml").read_text())
     fit, *tests = (dict(np.load(folder / f"{name}.npz")) for name in ("fit", "test", "dropped"))
-    start = time.perf_counter()
     runtime = edgefuse.load(edgefuse.fit(config, fit))
-    middle = time.perf_counter()
     rivals = Rivals({name: signal["kind"] for name, signal in config["signals"].items()}, fit)
-    for test in tests:
-        rivals.per_subset(test)
-    ours, theirs = middle - start, time.perf_counter() - middle
-    times.append((folder.name, duration(ours), duration(theirs), f"{theirs / ours:.1f}x"))
     for name, test, best in zip(
         ("test", "dropped"), tests, RECORDED_BEST[folder.name], strict=True
     ):
@@ -67,33 +58,12 @@ def _problem(folder, losses, times):
         losses.append((f"{folder.name}, {name}", found, own, own / min(found.values())))
 
 
-def _history(name, folder):
-    config = yaml.safe_load((folder / "fusion.yaml").read_text())
-    for signal in config["signals"].values():
-        if "model" in signal:
-            signal["model"] = folder / signal["model"]
-    for label, extra in (("without", {}), ("with", {"past": {"kind": "history"}})):
-        artifact = edgefuse.fit(
-            {**config, "signals": config["signals"] | extra}, folder / "fit.npz"
-        )
-        s = edgefuse.evaluate(artifact, folder / "test.npz").fused
-        yield (
-            f"{name}, {label}",
-            f"{s.accuracy:.1%}",
-            f"{s.log_loss:.3f}",
-            f"{s.ece:.3f}",
-            f"{s.ece_if_calibrated:.3f}",
-        )
-
-
 def run(folder):
     if (data := public_data()) is None:
         return
-    import scipy.optimize  # noqa: F401  # both sides need it, so neither is timed importing it
-
-    losses, times = [], []
+    losses = []
     for name in RECORDED_BEST:
-        _problem(data / "problems" / name, losses, times)
+        _problem(data / "problems" / name, losses)
     rows = [
         (name, *(f"{x:.4f}" for x in (*found.values(), own)), f"{ratio:.3f}")
         for name, found, own, ratio in losses
@@ -101,11 +71,8 @@ def run(folder):
     table("Log loss", ["Problem", *losses[0][1], "edgefuse", "Over the best rival"], rows)
     ratios = [ratio for *_, ratio in losses]
     print(f"\nGeometric mean {np.exp(np.log(ratios).mean()):.3f}; worst {max(ratios):.3f}.")
-    table("Time to fit", ["Problem", "edgefuse", "Stack per subset", "Ratio"], times)
     rows = (
         (n, f"{cross_validated_ece(data / 'published' / f'{n}.npz'):.1f}", best)
         for n, best in PUBLISHED.items()
     )
     table("Cross-validated ECE, in points", ["Outputs", "edgefuse", "Best published"], rows)
-    rows = (*_history("demo", EXAMPLE), *_history("office", data / "problems/office"))
-    table("History", ["Problem", "Accuracy", "Log loss", "ECE", "ECE if perfect"], rows)

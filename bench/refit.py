@@ -1,4 +1,4 @@
-"""Swapping one model of a fitted artifact, and fitting on a large gallery."""
+"""Swapping one model of a fitted artifact, gating that with `compare`, and a large gallery."""
 
 import time
 import tracemalloc
@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 import edgefuse
-from bench.common import duration, public_data, table
+from bench.common import duration, logits_problem, public_data, table
 from edgefuse.field.log.feedback import Outcome, record_outcomes
 
 N_NEW = 120
@@ -56,12 +56,30 @@ def _gallery(folder, n_examples, per_person, n_rows=2000):
     return f"{n_examples:,}", f"{n_people:,}", duration(spent_s), f"{peak / 1e6:.0f} MB"
 
 
+def _held_back(n_lost):
+    """Count the refits on other rows, less some signals, that `compare` calls worse."""
+
+    def problem(n_rows, seed):
+        config, data, labels = logits_problem(n_rows, 4, 10, seed)
+        return config, data | {"label": labels}
+
+    n_worse = 0
+    for seed in range(0, 90, 3):
+        old, (config, rows) = edgefuse.fit(*problem(1000, seed)), problem(1000, seed + 1)
+        config["signals"] = dict(list(config["signals"].items())[n_lost:])
+        test = problem(2000, seed + 2)[1] | {"site": np.arange(2000) % 5}
+        n_worse += edgefuse.compare(old, edgefuse.fit(config, rows), test).worse
+    return f"{n_worse} of 30"
+
+
 def run(folder):
     warnings.simplefilter("ignore", edgefuse.FitWarning)
     _gallery(folder, 100, 10, 100)  # for its imports
     sizes = ((2000, 1), (20_000, 1), (2000, 20), (20_000, 200))
     rows = (_gallery(folder, *size) for size in sizes)
     table("Fitting 2,000 rows on a gallery", ["Examples", "People", "CPU", "Peak memory"], rows)
+    rows = [("None", _held_back(0)), ("One signal of four is lost", _held_back(1))]
+    table("`compare` on 2,000 rows at 5 sites", ["Change", "Called worse"], rows)
     if data := public_data():
         headings = ["Refitted on", "Accuracy", "Log loss", "`compare`", "The reverse"]
         table(
