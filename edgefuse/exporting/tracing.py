@@ -98,6 +98,7 @@ class Traced(NDArrayOperatorsMixin):
         return result if out is None else out[0]._become(result)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:
+        """`np.NAME` is the method `_NAME`."""
         return getattr(self, f"_{function.__name__}")(*arguments, **keywords)
 
     def __getitem__(self, key: Any) -> Traced:

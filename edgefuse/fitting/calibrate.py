@@ -14,9 +14,10 @@ from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import Rows, rows_within
 from edgefuse.fitting.scaling import class_basis, fit_scaling
 from edgefuse.fitting.values import counts_of
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.screen import LARGEST
-from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
+from edgefuse.fusion.softmax import log_softmax
 
 _CHOICE_VALUES = 100_000  # rows are thinned to about this many numbers for making a choice
 _ZEROS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12)

@@ -10,9 +10,9 @@ from edgefuse.fitting.loss import by_class
 from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.scaling import centring
 from edgefuse.fitting.terms import PlainFit, on_features
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.fuser import Fuser, Term
 from edgefuse.fusion.maps import SignalMap
-from edgefuse.fusion.softmax import FEW_CLASSES
 
 _MOST_INPUTS = 700
 # How far each kind of correction may go, against an entry of a signal's own matrix.

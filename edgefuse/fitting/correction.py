@@ -20,8 +20,8 @@ from edgefuse.fitting.regression import Regression
 from edgefuse.fitting.rows import HeldOut, Rows, random_sample
 from edgefuse.fitting.rules import fit_rules, has_one_class
 from edgefuse.fitting.scaling import centring
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.outputs import any_in_row
-from edgefuse.fusion.softmax import FEW_CLASSES
 from edgefuse.runtime.batch import Batch
 from edgefuse.runtime.block import Circumstances
 from edgefuse.runtime.scope import Scopes

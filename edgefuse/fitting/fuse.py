@@ -18,10 +18,11 @@ from edgefuse.fitting.rows import HeldOut, Rows, smoothed_log_prior
 from edgefuse.fitting.scaling import class_basis, fit_scaling
 from edgefuse.fitting.terms import PlainFit
 from edgefuse.fitting.trust import fit_trust
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.classes import compact
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.maps import SignalMap
-from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
+from edgefuse.fusion.softmax import log_softmax
 
 _PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _SLACK = 5.0  # of total log loss, so that a few errors cannot swing a ratio

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from edgefuse.fitting.rows import Rows
-from edgefuse.fusion.softmax import FEW_CLASSES, LOWEST_LOG_ODDS, log_sum_exp
+from edgefuse.fusion.arrays import FEW_CLASSES
+from edgefuse.fusion.softmax import LOWEST_LOG_ODDS, log_sum_exp
 
 _LOWEST = np.float32(LOWEST_LOG_ODDS / 2)  # lower still, and products become slow denormals
 

@@ -13,11 +13,11 @@ import numpy as np
 from edgefuse.data import Dataset
 from edgefuse.errors import DataError
 from edgefuse.fitting.runs import find_runs
+from edgefuse.fusion.arrays import empty_scores
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.rule import DecisionPolicy
-from edgefuse.fusion.softmax import empty_scores
 
 N_FOLDS = 5
 _MANY_CLASSES = 4000

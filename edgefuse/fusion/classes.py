@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.errors import DataError
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.fuser import Fuser, Term, dense
 from edgefuse.fusion.gallery import Gallery, make_gallery
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.pooling import Subset
-from edgefuse.fusion.softmax import FEW_CLASSES, log_softmax
+from edgefuse.fusion.softmax import log_softmax
 
 
 def with_class(

@@ -9,18 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.fusion.arrays import empty_scores
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.pooling import Subset
 from edgefuse.fusion.program import Program
 from edgefuse.fusion.shapes import is_index, is_real, need
-from edgefuse.fusion.softmax import (
-    capped_sigmoid,
-    capped_softmax,
-    empty_scores,
-    log_softmax,
-    sigmoid,
-)
+from edgefuse.fusion.softmax import capped_sigmoid, capped_softmax, log_softmax, sigmoid
 from edgefuse.fusion.stack import Inputs, Term, dense
 
 _BLOCK_VALUES = 96_000  # of one signal in a block, so that a block's work stays in the CPU's cache

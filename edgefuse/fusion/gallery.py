@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse.errors import DataError
-from edgefuse.fusion.softmax import row_sums
+from edgefuse.fusion.arrays import row_sums
 
 _SAME = 1 - 3e-7  # a cosine that only rounding keeps from 1
 

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from edgefuse.config.values import TRUTH_WORDS, as_truths, factorised
-from edgefuse.fusion.arrays import rows_of
+from edgefuse.fusion.arrays import by_column, rows_of
 from edgefuse.fusion.curves import Curves, value_curves
 from edgefuse.fusion.screen import Screen
 from edgefuse.fusion.shapes import is_index, is_real, need
-from edgefuse.fusion.softmax import by_column, log_softmax, softmax
+from edgefuse.fusion.softmax import log_softmax, softmax
 
 Step = Callable[[np.ndarray], np.ndarray]  # on like signals side by side: (..., signals, columns)
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgefuse.fusion.softmax import log_sum_exp, row_sums, softmax
+from edgefuse.fusion.arrays import row_sums
+from edgefuse.fusion.softmax import log_sum_exp, softmax
 
 _TINY = np.float32(1e-30)
 

@@ -20,12 +20,11 @@ from typing import Protocol
 
 import numpy as np
 
-from edgefuse.fusion.arrays import side_by_side
+from edgefuse.fusion.arrays import by_column, product, row_sums, side_by_side
 from edgefuse.fusion.maps import SignalMap
 from edgefuse.fusion.pooling import Confinement, LinearPool, Subset, trust_cues, trust_factors
 from edgefuse.fusion.screen import any_fault
-from edgefuse.fusion.softmax import by_column, row_sums
-from edgefuse.fusion.stack import Inputs, Run, Stack, Term, product
+from edgefuse.fusion.stack import Inputs, Run, Stack, Term
 
 
 class Parameters(Protocol):

@@ -11,8 +11,9 @@ from math import exp
 import numpy as np
 
 from edgefuse.fusion import rule
+from edgefuse.fusion.arrays import FEW_CLASSES
 from edgefuse.fusion.fuser import Fuser
-from edgefuse.fusion.softmax import FEW_CLASSES, softmax
+from edgefuse.fusion.softmax import softmax
 
 
 class RowRule:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgefuse.fusion import reasons
-from edgefuse.fusion.softmax import FEW_VALUES, row_sums
+from edgefuse.fusion.arrays import FEW_VALUES, row_sums
 
 # Weighing a larger value could overflow float32. Its square does, which one product can show.
 LARGEST = np.float32(1e20)

@@ -7,27 +7,12 @@ import math
 
 import numpy as np
 
+from edgefuse.fusion.arrays import FEW_CLASSES, FEW_VALUES, ones, row_sums
+
 # Log-odds this far under the top are raised to it, so that no probability is ever 0.
 LOWEST_LOG_ODDS = -80.0
-FEW_CLASSES = 48  # up to here rows are too short for numpy's loops, and matrices are cheap
-FEW_VALUES = 200  # up to here a numpy call costs more than the arithmetic in it
 _SHORT_ROW = 16  # up to here a Python loop over the classes is faster than numpy
 _MODERATE_LOG_ODDS = 40.0  # within this of 0, exponentials and their ratios all fit float32
-
-
-def empty_scores(n_rows: int, n_classes: int) -> np.ndarray:
-    """Return a float32 buffer (rows, classes), column by column in memory if those are few."""
-    return np.empty((n_rows, n_classes), np.float32, order="F" if n_classes <= FEW_CLASSES else "C")
-
-
-def by_column(x: np.ndarray, plus: np.ndarray | None = None) -> np.ndarray:
-    """Return (rows, n) laid out as `empty_scores` would, which makes sums across it fast.
-
-    Anything to add to it costs nothing on the way.
-    """
-    if type(x) is np.ndarray and x.shape[1] <= FEW_CLASSES and x.strides[0] > x.strides[1]:
-        return np.asfortranarray(x) if plus is None else np.add(x, plus, order="F")
-    return x if plus is None else x + plus
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
@@ -36,7 +21,7 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     if type(powers) is np.ndarray and powers.size <= FEW_VALUES and powers.ndim < 3:
         n_classes = powers.shape[-1]
         if n_classes <= FEW_CLASSES:  # equal shapes spare the division its broadcasting
-            return powers / powers.dot(_ones(n_classes, n_classes))
+            return powers / powers.dot(ones(n_classes, n_classes))
     powers /= row_sums(powers)
     return powers
 
@@ -98,13 +83,6 @@ def top_classes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return best, softmax(scores)[np.arange(len(best)), best]
 
 
-def row_sums(x: np.ndarray) -> np.ndarray:
-    """Return the sums of (..., n), as (..., 1)."""
-    if type(x) is np.ndarray and (x.ndim < 3 or x.size <= FEW_VALUES):
-        return x.dot(_ones(x.shape[-1], 1))  # a product has a third of a sum's overhead
-    return x.sum(axis=-1, keepdims=True)
-
-
 @functools.lru_cache(16)
 def at_most(value: float) -> np.float32:
     """Return the largest float32 that is not above `value`."""
@@ -151,8 +129,3 @@ def _are_moderate(scores: np.ndarray) -> bool:
         flat.item(flat.argmin()) > -_MODERATE_LOG_ODDS
         and flat.item(flat.argmax()) < _MODERATE_LOG_ODDS
     )
-
-
-@functools.lru_cache(32)
-def _ones(*shape: int) -> np.ndarray:
-    return np.ones(shape, np.float32)

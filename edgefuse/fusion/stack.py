@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.fusion.arrays import FEW_CLASSES, by_column, product
 from edgefuse.fusion.curves import Curves
 from edgefuse.fusion.maps import SignalMap, feature_steps
-from edgefuse.fusion.softmax import FEW_CLASSES, by_column
 
 Inputs = Any  # one row's, joined: float32 (width,). Or a block's: a list of (rows, width)
 Run = Callable[[Inputs], np.ndarray]
@@ -132,13 +132,6 @@ class Stack:
 def dense(weights: np.ndarray) -> np.ndarray:
     """Return weights as a matrix, whether they are one or a diagonal."""
     return np.diag(weights) if weights.ndim == 1 else weights
-
-
-def product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Return `x @ matrix`, column by column in memory if `x` is."""
-    if x.ndim == 2 and type(x) is np.ndarray and x.strides[0] <= x.strides[1]:
-        return (matrix.T @ x.T).T
-    return x.dot(matrix)
 
 
 def _weigh(x: np.ndarray, weights: np.ndarray, apart: bool) -> np.ndarray:

@@ -12,11 +12,11 @@ import numpy as np
 
 from edgefuse.errors import DataError, choices
 from edgefuse.fusion import reasons
+from edgefuse.fusion.arrays import empty_scores
 from edgefuse.fusion.doubt import overruled
 from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy, with_last_word
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.rule import ACT
-from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.block import Block, Circumstances, Collector
 from edgefuse.runtime.boxes import Box
 from edgefuse.runtime.decision import record, worked_out

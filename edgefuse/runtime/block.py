@@ -10,11 +10,11 @@ import numpy as np
 
 from edgefuse.config.spec import OUTPUT_SUFFIX
 from edgefuse.fusion import reasons
+from edgefuse.fusion.arrays import empty_scores
 from edgefuse.fusion.early_exit import StagedTable
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs, any_in_row
 from edgefuse.fusion.screen import Faults, any_fault
-from edgefuse.fusion.softmax import empty_scores
 from edgefuse.runtime.boxes import Found, Selection
 from edgefuse.runtime.doubted_rows import DoubtedRows, Replay, Spell, pulled_in
 from edgefuse.runtime.lookout import Lookouts

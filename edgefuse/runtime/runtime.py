@@ -195,10 +195,6 @@ class Runtime:
         """
         self._latest.update(name, reading, quality, age_s)
 
-    def take_over(self, previous: Runtime) -> None:
-        """Carry on from another runtime's latest readings, as when a new artifact is swapped in."""
-        self._latest.adopt(previous._latest)
-
     def decide_batch(
         self,
         columns: Any,
