@@ -12,6 +12,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact, Correction
 from edgefuse.config.checks import check_config
+from edgefuse.config.matching import folded
 from edgefuse.config.spec import Config, DecisionSpec
 from edgefuse.data import cells
 from edgefuse.data.dataset import listed
@@ -43,6 +44,8 @@ def enroll(artifact: Artifact, name: str, data: Any, force: bool = False) -> Art
         )
     examples, classes = _examples(artifact, data), artifact.config.classes
     index = np.arange(len(classes))
+    if name not in classes:  # `Ann` is `ann`, as it is among labels
+        name = next((own for own in classes if folded(own) == folded(name)), name)
     if name in classes:
         if any(classes.index(name) not in _by_index(artifact)[s].classes for s in examples):
             raise ConfigError(

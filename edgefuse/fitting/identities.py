@@ -36,7 +36,12 @@ def with_strangers(
     stranger, owners = config.classes.index(config.unknown), _owners(config, galleries)
     is_stranger = rows.labels == stranger
     sources = np.flatnonzero(~is_stranger & any_in_row(rows.outputs.present[:, list(owners)]))
-    if is_stranger.sum() >= _ENOUGH_STRANGERS or not len(sources):
+    has_enough = is_stranger.sum() >= _ENOUGH_STRANGERS
+    # However many there are, none may have come at a resident's hour and through their door.
+    has_circumstances = bool(galleries) and any(
+        spec.traits.is_category or spec.traits.is_value for spec in config.signals.values()
+    )
+    if (has_enough and not has_circumstances) or not len(sources):
         return rows
     rng = np.random.default_rng(4)
     n_copies = min(_FEWEST_COPIES, _MOST_VALUES // sum(map(len, owners.values())))
@@ -48,9 +53,8 @@ def with_strangers(
         elif x is not None and x.ndim > 1 and (x.shape[1] > 1 or spec.traits.holds_prior):
             x = None  # it would still name the person
         values.append(x)
-    weight = (
-        share / (1 - share) * rows.weights[~is_stranger].sum() - rows.weights[is_stranger].sum()
-    )
+    wanted = share / (1 - share) * rows.weights[~is_stranger].sum()
+    weight = 0 if has_enough else wanted - rows.weights[is_stranger].sum()
     copies = replace(
         copies,
         outputs=Outputs(values, len(copies), copies.outputs.quality),

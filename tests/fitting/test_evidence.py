@@ -74,6 +74,9 @@ def test_circumstances_alone_never_name_a_person(tmp_path):
         assert (guess.label, guess.action) == ("bo", "ask") and guess.confidence > 0.95
         assert runtime.decide_batch({"hour": [4], "lux": [1.0]}).reasons[0] == guess.reason
         assert runtime.decide({"hour": 4, "lux": 1.0, "face": faces([1], 5)[0]}).action == "act"
+        unknown_faces = faces(range(1000, 1300), 6)
+        seen = runtime.decide_batch({"hour": [4] * 300, "lux": [1.0] * 300, "face": unknown_faces})
+        assert ((seen.labels == "bo") & (seen.actions == "act")).mean() <= 0.01
 
 
 @pytest.mark.parametrize("unknown", [True, False])
@@ -86,6 +89,8 @@ def test_someone_else_cannot_be_enrolled_under_a_name(tmp_path, unknown, is_fitt
     for people in ([50] * 3, [2] * 3, [1, 1, 51]):
         with pytest.raises(edgefuse.DataError, match=r"does not match.*'bo'.*--force"):
             edgefuse.enroll(artifact, "bo", {"face": faces(people, 20, 0.5)})
+    with pytest.raises(edgefuse.DataError, match=r"does not match.*'bo'"):
+        edgefuse.enroll(artifact, "Bo", {"face": faces([50] * 3, 20, 0.5)})
     forced = edgefuse.enroll(artifact, "bo", {"face": faces([50] * 3, 20)}, force=True)
     assert len(forced.galleries["face"].vectors) == 19
     if unknown and is_fitted:
