@@ -84,23 +84,32 @@ def _in_model_order(
     )
 
 
-def order_by_name(names: Sequence[str], columns: Sequence[str], is_sparse: bool) -> list[int]:
+def order_by_name(
+    names: Sequence[str], columns: Sequence[str], is_sparse: bool, is_of_model: bool
+) -> list[int]:
     """Return where among a reading's `names` each of a signal's columns is; -1 for a score of 0.
 
     With no match at all, that is its position. Raises ValueError for a match that is only partial,
-    unless the reading `is_sparse`, like a detector's, which lists only what it found.
+    unless the reading `is_sparse`, like a detector's, which lists only what it found. That may
+    have other names too, unless it `is_of_model`, all of whose labels are known.
     """
     index = LabelIndex(names)
     order = [next(iter(index.exact(own)), -1) for own in numbered_apart(columns)]
     is_whole = len(names) == len(columns)
     if is_sparse and list(names) != list(map(str, range(len(columns)))):
+        if is_of_model and (strays := sorted(set(range(len(names))) - set(order))):
+            stray = names[strays[0]]
+            raise ValueError(
+                f"its model has no label {stray!r}. {LabelIndex(columns).choices(stray)}"
+            )
         return order
     if (len(names) == 1 and order == [-1, 0]) or min(order) >= 0:
         return order[-1:] if len(names) == 1 else order
     if is_whole and all(k in (-1, position) for position, k in enumerate(order)):
         return list(range(len(names)))
     lacking = columns[order.index(-1)]
-    raise ValueError(f"its values are named, but none is {lacking!r}. {index.choices(lacking)}")
+    advice = f"Give all {len(columns):,}." if len(names) < len(columns) else index.choices(lacking)
+    raise ValueError(f"its values are named, but none is {lacking!r}. {advice}")
 
 
 def check_classes_are_seen(config: Config) -> None:

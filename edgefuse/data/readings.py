@@ -113,7 +113,7 @@ def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
 def _found_by_name(field: Field, cell: dict[Any, Any]) -> list[Any]:
     values = list(cell.values())
     try:
-        order = order_by_name(list(map(str, cell)), field.classes, is_sparse=True)
+        order = order_by_name(list(map(str, cell)), field.classes, True, field.is_of_model)
     except ValueError as error:
         raise CellError(str(error)) from None
     return [values[k] if k >= 0 else 0.0 for k in order]

@@ -157,9 +157,9 @@ class Signal:
         from edgefuse.config.matching import order_by_name
 
         names, values = [str(key) for key, _ in output.items()], [x for _, x in output.items()]
-        is_sparse = self.spec.traits.has_boxes
+        is_sparse, columns = self.spec.traits.has_boxes, self._config.columns_of(self.name)
         try:
-            order = order_by_name(names, self._config.columns_of(self.name), is_sparse)
+            order = order_by_name(names, columns, is_sparse, bool(self.spec.model))
         except ValueError as error:
             raise ReadingError(f"signal {self.name!r}: {error}") from None
         return [values[k] if k >= 0 else 0.0 for k in order]

@@ -96,6 +96,10 @@ def test_by_name_a_detector_lists_only_what_it_found(tmp_path):
     found, expected = [{"fox": 0.9, "Dog": 0.5}, {}], [[0.5, 0], [0, 0]]
     assert [runtime.decide({"x.output": x}).outputs["x"].tolist() for x in found] == expected
     assert runtime.decide_batch({"x.output": found}).outputs.values[0].tolist() == expected
+    with pytest.raises(edgefuse.ReadingError, match="no label 'dgo'"):
+        runtime.decide({"x.output": {"dgo": 0.9}})
+    with pytest.raises(edgefuse.EdgefuseError, match="no label '17'"):
+        runtime.decide_batch({"x.output": [{"17": 0.9}]})
 
 
 def test_a_layout_is_settled_by_metadata_or_else_refused(tmp_path):
