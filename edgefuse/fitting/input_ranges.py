@@ -17,6 +17,8 @@ from edgefuse.runtime.inspection import measured
 from edgefuse.runtime.nodes import Node
 
 _LARGEST = 1e37
+# How far a channel's mean may stray: of the span of those seen, or of the input's root mean square.
+_SHARE_OF_SPAN, _SHARE_OF_SIZE = 0.25, 0.5
 
 
 @dataclass
@@ -31,25 +33,35 @@ class Extremes:
 
     def limits(self) -> np.ndarray:
         """Return float32 (2, measures), well clear of what was seen."""
-        least, most = (
-            np.nan_to_num(x.astype(float)).clip(-_LARGEST, _LARGEST)
-            for x in (self.least, self.most)
-        )
-        n_values, widening = (
-            len(least) - 2 * self.n_channels - bool(self.n_channels),
-            margin(self.n_rows),
-        )
+        seen = np.nan_to_num(np.array([self.least, self.most], float)).clip(-_LARGEST, _LARGEST)
+        n, widening = self.n_channels, margin(self.n_rows)
+        n_values = len(self.least) - 3 * n - bool(n)
+        values, means, squares = np.split(seen, [n_values, n_values + n], axis=1)
         # A value may stray by its whole span. One that never varied says nothing of how far it can.
-        slack = np.where(most > least, (most - least) * widening, np.inf)
-        low, high = least - slack, most + slack
-        # Levels and roughnesses are squares. The more they varied, the further they may stray.
-        least, most, slack[n_values:] = least[n_values:], most[n_values:], np.inf
-        factor = np.sqrt(np.maximum(most, 0) / np.maximum(least, 1e-30))
-        high[n_values:] = np.where(most > 0, most * factor.clip(4, 16) * widening, np.inf)
-        low[n_values:] = least / factor.clip(25, None) / widening
-        low[n_values : n_values + self.n_channels] = 0  # one axis may lie level
-        sides = [list(map(rounded, x.clip(-_LARGEST, _LARGEST), slack)) for x in (low, high)]
-        return np.array(sides, np.float32)
+        spans = np.ptp(values, axis=0)
+        parts = [_widened(values, np.where(spans > 0, spans * widening, np.inf))]
+        if n:
+            # A steady scene's mean hardly varies, so it may also stray by part of the input's size.
+            size = np.sqrt(squares[1, n]) or np.inf
+            slack = np.maximum(np.ptp(means, axis=0) * _SHARE_OF_SPAN, size * _SHARE_OF_SIZE)
+            parts += [_widened(means, slack * widening), _scaled(squares, widening)]
+            parts[-1][0, :n] = 0  # one axis may lie level
+        return np.hstack(parts).astype(np.float32)
+
+
+def _widened(seen: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    """Return limits (2, measures) that lie `slack` outside the least and the most seen."""
+    sides = np.clip([seen[0] - slack, seen[1] + slack], -_LARGEST, _LARGEST)
+    return np.array([list(map(rounded, side, slack)) for side in sides])
+
+
+def _scaled(seen: np.ndarray, widening: float) -> np.ndarray:
+    """Return limits (2, measures) on squares. The more they varied, the further they may stray."""
+    least, most = seen
+    factor = np.sqrt(np.maximum(most, 0) / np.maximum(least, 1e-30))
+    low = least / factor.clip(25, None) / widening
+    high = np.where(most > 0, most * factor.clip(4, 16) * widening, np.inf)
+    return np.array([list(map(rounded, side.clip(None, _LARGEST))) for side in (low, high)])
 
 
 @dataclass

@@ -13,11 +13,11 @@ from edgefuse.fusion import reasons
 from edgefuse.fusion.shapes import is_real, need
 
 UNBOUNDED = 1e19
-INPUT_PROBLEMS = (reasons.FLAT, reasons.FAR, reasons.NOISY)
+INPUT_PROBLEMS = (reasons.FLAT, reasons.FAR_INPUT, reasons.NOISY)
 _MOST_SHIFT = 100  # times the widest gap
 _MOST_CHANNELS = 16
 _MOST_FEATURES = 64  # up to here each value of a vector has a range of its own
-_FEWEST_STEPS = 16  # from here an axis is a series, which has a level and a roughness
+_SHORTEST_SERIES = 16  # from here an axis is a series, which has a level and a roughness
 _MOST_SAMPLED = 1024  # values that are looked at, of a larger input
 
 
@@ -79,17 +79,18 @@ class OutputRange:
 
 class Gauge:
     """Measures inputs of one shape: a short vector by its values, and a series or a picture by
-    each channel's level (mean square) and roughness (mean squared successive difference).
+    each channel's mean, level (mean square) and roughness (mean squared successive difference).
 
     Attributes
     ----------
-    n_values, n_channels : the measures are the values, the levels, their mean, and the roughnesses
+    n_values, n_channels : the measures are the values, the means, the levels, the whole input's
+        level, and the roughnesses
     sample : the index that thins one input to what is measured
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         axes = sorted((a for a in range(len(shape)) if shape[a] > 1), key=lambda a: -shape[a])
-        size, is_series = math.prod(shape), max(shape, default=1) >= _FEWEST_STEPS
+        size, is_series = math.prod(shape), max(shape, default=1) >= _SHORTEST_SERIES
         channel = axes[-1:] if len(axes) > 1 and shape[axes[-1]] <= _MOST_CHANNELS else []
         self.n_values = size if size <= _MOST_FEATURES and (len(axes) < 2 or not is_series) else 0
         self.n_channels = 0 if self.n_values and not is_series else 1
@@ -117,7 +118,8 @@ class Gauge:
         series = series.reshape(len(x), -1, self.n_channels)
         steps = series[:, 1:] - series[:, :-1]
         steps *= steps
-        parts = [self._mean @ (series * series) @ self._with_mean, self._mean[1:] @ steps]
+        levels = self._mean @ (series * series) @ self._with_mean
+        parts = [self._mean @ series, levels, self._mean[1:] @ steps]
         return np.concatenate([x.reshape(len(x), -1), *parts] if self.n_values else parts, axis=1)
 
 
@@ -156,7 +158,7 @@ class InputRange:
     def check(self) -> None:
         """Raise a ValueError unless its parts fit together."""
         need(is_real(self.limits, 2) and len(self.limits) == 2, "an input's range")
-        need(0 <= 2 * self.n_channels <= self.limits.shape[1], "an input's range")
+        need(0 <= 3 * self.n_channels <= self.limits.shape[1], "an input's range")
 
     @functools.cached_property
     def _sides(self) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ def error(cause: object) -> str:
 # What may be wrong with a sensor. `suspect` makes a reason of each.
 SUSPECT = "suspect"
 FLAT = "is flat: it varies far less than in fitting. Check its power and wiring, or its view"
-FAR = "is far outside the range seen in fitting. Check its units and gain"
+FAR_INPUT = "is far outside the range seen in fitting. Check its units, gain and mounting"
 NOISY = "is far noisier than in fitting. Check its mounting and wiring"
 FAR_OUTPUT = "keeps giving values far outside those seen in fitting. Check its units and gain"
 FROZEN = "is frozen: it repeats one value while the others change. Restart or reconnect it"
