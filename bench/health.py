@@ -30,6 +30,12 @@ OTHER_FAULTS = {
     "noise of 3 SD": lambda x, rng: x + 3 * _noise(x, rng),
     "columns rotated": lambda x, rng: np.roll(x, 1, axis=1) if x.ndim > 1 else None,
 }
+MOUNTING_FAULTS = {
+    "negated": np.negative,
+    "x and y swapped": lambda x: x[..., [1, 0, 2]],
+    "y and z swapped": lambda x: x[..., [0, 2, 1]],
+    "offset by 0.5 g": lambda x: x + 0.5,
+}
 
 
 def _noise(x, rng):
@@ -138,6 +144,16 @@ def _safety():
     yield "And in the 1,000 after those", *(w[500:].sum() for w in wrong)
 
 
+def _mounted_wrongly(artifact, columns, labels):
+    rows = np.random.default_rng(0).permutation(len(labels))
+    columns, labels = {name: x[rows] for name, x in columns.items()}, labels[rows]
+    for fault, make in MOUNTING_FAULTS.items():
+        data = _in_order(columns | {"accel": make(columns["accel"])})
+        answers = (_answers(r, data) for r in (edgefuse.load(artifact), _unguarded(artifact)))
+        wrong = (acts & (p.argmax(axis=1) != labels) for p, acts in answers)
+        yield fault, *(f"{own[GRACE:].mean():.1%}" for own in wrong)
+
+
 def _cost(name, artifact, columns):
     first = next(iter(columns))
     some = np.random.default_rng(0).permutation(len(columns[first]))[:256]
@@ -164,6 +180,10 @@ def run(folder):
         columns, labels = {key: test[key] for key in artifact.config.readings}, test["label"]
         if name == "example":
             labels = np.array([artifact.config.classes.index(label) for label in labels])
+            headings = ["Fault", "Wrongly acted on", "Health off"]
+            table(
+                "The example's accelerometer", headings, _mounted_wrongly(artifact, columns, labels)
+            )
         else:
             signals = yaml.safe_load((own / "fusion.yaml").read_text())["signals"]
             rivals = Rivals({key: signal["kind"] for key, signal in signals.items()}, fit)

@@ -1,9 +1,10 @@
 """How far the signals contradict each other, row by row.
 
 With `p_s` a signal's probabilities alone, `u = sum over k of p_s[k] p_t[k] / prior[k]` is the
-likelihood ratio of "s and t see the same thing" to "they are unrelated". So `-log u`, here called
-discord, averages under 0 for healthy signals, and over 0 once either stops following the world.
-With several labels each class has its own `u`, over its yes and no, and their discord is summed.
+likelihood ratio of "s and t see the same thing" to "they are unrelated". A broken sensor often
+still follows the world on some rows, so discord is the log of the ratio of that case to health.
+It averages under 0 for healthy signals, and over 0 once either goes wrong. With several labels
+each class has its own `u`, over its yes and no, and their discord is summed.
 """
 
 from __future__ import annotations
@@ -22,14 +23,15 @@ from edgefuse.fusion.parts import Parts
 from edgefuse.fusion.softmax import sigmoid, softmax
 
 STEP = 16  # rows are weighed this many at a time
-_SHARES = np.full(STEP, 1 / STEP, np.float32)
+_STEP_MEAN = np.full(STEP, 1 / STEP, np.float32)
 # The chance that healthy signals are unrelated on a row, which bounds what one row can show. It is
 # higher if only one of them has a new reading, since the other may be about to catch up.
 _SLIP, _SLIP_IF_STALE = np.float32(0.1), np.float32(0.5)
+_RELATED_IF_BROKEN = np.float32(0.35)  # the share of rows that a fault may spare, unless stuck
 _ALLOWANCE = np.float32(0.02)  # so that signals which say little drift towards innocence
-UNCHANGED = 1e-7  # of a usual step: no more than rounding
-_JITTER = 0.01  # of a usual step: no more than the noise on a sensor that is stuck
-_FULL_STEP = 0.5  # of a usual step: a row that moves this far is wholly new evidence
+UNCHANGED = 1e-7  # of a usual move: no more than rounding
+_JITTER = 0.01  # of a usual move: no more than the noise on a sensor that is stuck
+_FULL_MOVE = 0.5  # of a usual move: a row that moves this far is wholly new evidence
 _FULL_TURN = 0.25  # likewise, of the squared change in a class's probability
 
 
@@ -72,7 +74,9 @@ class Comparison(NamedTuple):
 
     Attributes
     ----------
-    discord : float32 (signals, signals, rows), weighted by novelty
+    discord : float32 (signals, signals, rows), weighted by novelty. A signal's witnesses each have
+        a portion of its discord with all of them fused
+    pairwise : the same between single signals, so that a broken one taints no other pair
     novelty : float32 (rows,), from 0 for a repeat of the row before to 1
     moved : bool (signals, steps), whether it changed on any row
     repeated : float (signals, steps), where it did not, the share of rows on which it was there
@@ -80,6 +84,7 @@ class Comparison(NamedTuple):
     """
 
     discord: np.ndarray
+    pairwise: np.ndarray
     novelty: np.ndarray
     moved: np.ndarray
     repeated: np.ndarray
@@ -105,15 +110,15 @@ class Panel:
         self.parts = Parts(config, self.is_watched, np.array([own.leniency for own in norms]))
         self.far_problems = [reasons.suspect(name, reasons.FAR_OUTPUT) for name in self.names]
         self._input_problems = health.input_problems
-        self._steps = np.array([[own.step] for own in norms], np.float32)
+        self._usual_moves = np.array([[own.step] for own in norms], np.float32)
         blind = np.array([np.isin(config.classes, own.blind) for own in norms], np.float32)
         self._blind = blind if blind.any() else None
+        self._witnesses = self.parts.witnesses[:, :, None]
         self._gates = fuser.gates(self.parts.witnesses.astype(np.float32))
-        self._mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
+        self._class_mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
         self._log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
-        self._prior = self._beliefs(np.zeros((1, self.n_classes, 1), np.float32))[0].clip(
-            1e-12, 1 - 1e-6
-        )
+        no_evidence = np.zeros((1, self.n_classes, 1), np.float32)
+        self._prior = self._beliefs(no_evidence)[0].clip(1e-12, 1 - 1e-6)
 
     def opinions(self, evidence: np.ndarray, given: np.ndarray, odd: np.ndarray | None) -> Opinions:
         """Return the part of what signals gave that can be compared: no history, no odd input."""
@@ -137,34 +142,36 @@ class Panel:
         if not is_whole:
             track = _carried_forward(track, present)
         change = track[:, :, 1:] - track[:, :, :-1]
-        distance = np.einsum("skr,skr->sr", change, change) / self._steps
+        distance = np.einsum("skr,skr->sr", change, change) / self._usual_moves
         # A scene that stays the same for an hour is one piece of evidence, not thousands.
         n_present = len(present) if is_whole else np.maximum(present.sum(axis=0), 1)
-        moves = np.minimum(distance, 1).sum(axis=0) / (n_present * _FULL_STEP)
+        moves = np.minimum(distance, 1).sum(axis=0) / (n_present * _FULL_MOVE)
         novelty = np.minimum(moves, 1, dtype=np.float32)
 
         furthest = in_steps(distance).max(axis=2)
-        moved, seen = furthest > UNCHANGED, in_steps(present) @ _SHARES
+        moved, seen = furthest > UNCHANGED, in_steps(present) @ _STEP_MEAN
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where((distance > UNCHANGED) | idle, _SLIP, _SLIP_IF_STALE)
+        still = (furthest <= _JITTER) & (seen > 0) & self.is_numeric[:, None]
+        related = (_RELATED_IF_BROKEN * ~still).repeat(STEP, axis=1)[:, None]
+        shares = 1 - np.maximum(slips[:, None], slips), related
         beliefs = self._beliefs(evidence)
-        log_ratios = self._log_ratios(beliefs, beliefs, np.maximum(slips[:, None], slips))
-        still = (furthest <= _JITTER) & (seen > 0)
-        for s in np.flatnonzero(still.max(axis=1) & self.is_numeric).tolist():
-            fused = self._against_fused(s, beliefs, evidence, dropped, slips)
-            where = self.parts.witnesses[s, :, None] & still[s].repeat(STEP)
-            np.copyto(log_ratios[s], fused, where=where)
+        # Weak witnesses would each excuse what together they deny, so they testify as one.
+        fused, portions = self._witnesses_fused(evidence, dropped)
+        whole = self._log_ratios(beliefs, fused[:, None], *shares) * portions
+        pairwise = self._log_ratios(beliefs, beliefs, *shares)
+        log_ratios = np.array([np.where(self._witnesses, whole, pairwise), pairwise])
         stuck = idle & ~self.repeats[:, None]  # nothing excuses that
         if (counts := self._counts(beliefs, track)) is not None:
             log_ratios *= np.maximum(counts, stuck | stuck[:, None])
         discord = (log_ratios + _ALLOWANCE * ~stuck[:, None]) * -novelty
         if not is_whole:
             discord *= present & present[:, None]
-        return Comparison(discord, novelty, moved, seen * ~moved, track[:, :, 1:])
+        return Comparison(discord[0], discord[1], novelty, moved, seen * ~moved, track[:, :, 1:])
 
     def centred(self, evidence: np.ndarray) -> np.ndarray:
         """Return evidence (signals, classes, rows) without the shift that a softmax ignores."""
-        return evidence if self.multi_label else evidence - self._mean @ evidence
+        return evidence if self.multi_label else evidence - self._class_mean @ evidence
 
     def named(self, evidence: np.ndarray) -> np.ndarray:
         """Return the likeliest class for evidence (..., classes); `n_classes` for none at all."""
@@ -176,32 +183,38 @@ class Panel:
         scores = evidence.swapaxes(1, 2) + self._log_prior
         return (sigmoid if self.multi_label else softmax)(scores).swapaxes(1, 2)
 
-    def _log_ratios(self, p: np.ndarray, q: np.ndarray, slip: np.ndarray) -> np.ndarray:
-        """Return `log u` (p's signals, q's signals, rows), for beliefs (signals, classes, rows)."""
+    def _log_ratios(
+        self, p: np.ndarray, q: np.ndarray, if_healthy: np.ndarray, if_broken: np.ndarray
+    ) -> np.ndarray:
+        """Return the log likelihood ratios (signals, signals, rows) of health to a fault.
+
+        Parameters
+        ----------
+        p, q : beliefs (signals, classes, rows); `q` may be (signals, 1, classes, rows), by `p`'s
+        if_healthy : (signals, signals, rows), the chance that the two are related
+        if_broken : (signals, 1, rows), the share of that which a fault leaves
+        """
         prior = self._prior
         if self.multi_label:
             excess = ((p - prior) / (prior * (1 - prior)))[:, None] * (q - prior)  # `u - 1`
-            return np.log1p(excess * (1 - slip[:, :, None])).sum(axis=2)
-        ratios = np.einsum("skr,tkr->str", p / prior, q)
-        return np.log(ratios + slip * (1 - ratios))
+            if_healthy, if_broken = if_healthy[:, :, None], if_broken[:, :, None]
+        else:
+            excess = np.einsum("...kr,...kr->...r", (p / prior)[:, None], q) - 1
+        excess = excess * if_healthy
+        log_ratios = np.log((1 + excess) / (1 + excess * if_broken))
+        return log_ratios.sum(axis=2) if self.multi_label else log_ratios
 
-    def _against_fused(
-        self,
-        s: int,
-        beliefs: np.ndarray,
-        evidence: np.ndarray,
-        dropped: Collection[int],
-        slips: np.ndarray,
-    ) -> np.ndarray:
-        """Return each witness's part of `log u` (rows,), between a signal and all of them fused.
-
-        That is for one that is stuck, which weak witnesses that lean its way would each excuse.
+    def _witnesses_fused(
+        self, evidence: np.ndarray, dropped: Collection[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the beliefs (signals, classes, rows) of each signal's witnesses together, and
+        (signals, 1, 1) the portion of their word to give to each, as `Parts.weights` adds them up.
         """
-        gates = self._gates[s].copy()
-        gates[list(dropped)] = 0
-        fused = self._beliefs(np.einsum("s,skr->kr", gates, evidence)[None])
-        whole = self._log_ratios(beliefs[s, None], fused, slips[s, None, None])[0, 0]
-        return whole / np.sqrt((gates > 0).sum().clip(1))  # as `Parts.weights` adds them up
+        gates = self._gates.copy()
+        gates[:, list(dropped)] = 0
+        fused = (gates @ evidence.reshape(len(gates), -1)).reshape(evidence.shape)
+        n_witnesses = np.maximum((gates > 0).sum(axis=1, dtype=np.float32), 1)
+        return self._beliefs(fused), n_witnesses[:, None, None] ** -0.5
 
     def _counts(self, beliefs: np.ndarray, track: np.ndarray) -> np.ndarray | None:
         """Return how far each pair's `u` counts on each row, from 0 to 1; None for wholly."""

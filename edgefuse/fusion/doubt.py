@@ -12,6 +12,7 @@ import numpy as np
 
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy
+from edgefuse.fusion.row_rule import RowRule
 from edgefuse.fusion.rule import ACT, DOUBTED, DecisionPolicy
 from edgefuse.fusion.softmax import log_softmax
 
@@ -19,7 +20,7 @@ from edgefuse.fusion.softmax import log_softmax
 TRUSTED = 0
 UNCONFIRMED = 1  # it counts, but cannot cause an action that the others would not take
 FAR = UNCONFIRMED  # and so it is with a far output, once it is pulled in to the edge of its range
-SUSPECT = 2  # it is discounted
+DISCOUNTED = 2  # likewise, and it counts for less
 DROPPED = 3  # it is missing, but may still object on behalf of a protected class
 OBJECTING = 4  # it is missing, but may still object on behalf of any class
 WEIGHTS = np.array([1, 1, 0.25, 0, 0], np.float32)  # of a signal's quality, by degree
@@ -29,10 +30,14 @@ _RARE = np.log(0.5)  # a rare class has at most half the prior of the commonest
 
 
 class Fusion(NamedTuple):
-    """Log-odds (rows, classes), and the quality (rows, signals) of what they rest on."""
+    """Log-odds (rows, classes), and the quality (rows, signals) of what they rest on.
+
+    A single row may bring its compiled `rule`, which judges it faster than the policy would.
+    """
 
     scores: np.ndarray
     trust: np.ndarray
+    rule: RowRule | None = None
 
 
 class Veto:
@@ -48,7 +53,7 @@ class Veto:
         for name, by_action in spec.costs.mistakes.items() if spec.costs else ():
             if spec.costs and max(by_action.values(), default=0) >= spec.costs.other:
                 declared.add(name)
-        self._policy, self._fuser = policy, fuser
+        self._policy, self._fuser, self._classes = policy, fuser, np.arange(fuser.n_classes)
         self._declared = np.array([name in declared for name in config.classes])
         priors = np.array([fuser.log_prior, general.log_prior])
         is_rare = (priors <= priors.max(axis=1, keepdims=True) + _RARE).any(axis=0)
@@ -77,24 +82,32 @@ class Veto:
             found, also_acts = self._answer(other)
             return ~also_acts | self._by_answer(found != is_true)
 
-        is_used = _any((degrees == UNCONFIRMED) | (degrees == SUSPECT))
+        is_used = _any((degrees == UNCONFIRMED) | (degrees == DISCOUNTED))
         is_heard = is_used | _any(degrees == OBJECTING)
         is_protected = self._protects(is_true, given.scores)
+        if not _may_hold(may_object := is_heard | is_protected):
+            return np.zeros_like(acts)
         # The doubted signals object by speaking strongly for another answer, or by tipping it.
         own = self._against(is_true, weigh(1 - _IF_TRUSTED).scores - self._fuser.log_prior)
-        objects = self._by_answer((is_heard | is_protected) & (own > _STRONG))
+        objects = self._by_answer(may_object & (own > _STRONG))
         is_raised = self._against(is_true, given.scores - weighed.scores) > 0
-        tips = (is_heard | self._by_answer(is_protected & is_raised)) & differs(given)
-        return acts & (objects | tips | (is_used & differs(weigh(_IF_TRUSTED))))
+        tips = is_heard | self._by_answer(is_protected & is_raised)
+        objects = objects | (tips & differs(given))
+        if _may_hold(is_used):
+            objects = objects | (is_used & differs(weigh(_IF_TRUSTED)))
+        return acts & objects
 
     def _answer(self, fusion: Fusion) -> tuple[np.ndarray, np.ndarray]:
         """Return which classes the rule takes to be true, and where it acts."""
-        scores, trust = fusion
+        scores, trust, rule = fusion
+        if rule is not None:
+            label, confidence, code = rule.judge(scores[0])  # NaN, if far outputs overflow
+            return self._classes[None] == label, np.array([[code == ACT and confidence > 0]])
         if isinstance(self._policy, LabelPolicy):
             is_true, _, codes = LabelLimits(self._policy, trust, None).by_class(scores)
             return is_true, codes == ACT
         labels, _, codes = self._policy.judge(self._fuser.probabilities(scores), scores, trust)
-        return labels[:, None] == np.arange(self._fuser.n_classes), codes[:, None] == ACT
+        return labels[:, None] == self._classes, codes[:, None] == ACT
 
     def _against(self, is_true: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         """Return (rows, classes): how far evidence favours each alternative over the answer."""
@@ -118,6 +131,11 @@ class Veto:
 def overruled(verdicts: np.ndarray | np.uint8, withheld: np.ndarray) -> np.ndarray:
     """Return verdict codes, asking wherever an action is `withheld`."""
     return np.maximum(verdicts, withheld * np.uint8(DOUBTED))
+
+
+def _may_hold(marks: np.ndarray) -> bool:
+    """Say whether any is true, as one may be while the ONNX export traces them."""
+    return type(marks) is not np.ndarray or 1 in marks.tobytes()
 
 
 def _any(marks: np.ndarray) -> np.ndarray:

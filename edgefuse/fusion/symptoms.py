@@ -107,12 +107,12 @@ class Case:
         # By part, and by the class that its witnesses named: the evidence against it, and the rows.
         self._against, self._rows = np.zeros((2, len(panel.parts), panel.n_classes + 1))
 
-    def add(self, found: Comparison, rows: slice, pairs: np.ndarray, weights: np.ndarray) -> None:
-        """Count one step, given its discord (signals²,) and the parts' weights on that."""
+    def add(self, found: Comparison, rows: slice, weights: np.ndarray) -> None:
+        """Count one step, given the parts' weights (parts, signals²) on its discord."""
         novelty = found.novelty[rows]
         for table in (self._pairs, self._against, self._rows):
             table *= 1 - _FORGETTING * novelty.mean()
-        self._pairs += pairs.reshape(self._pairs.shape)
+        self._pairs += found.pairwise[:, :, rows].sum(axis=2)
         witnesses = weights.reshape(-1, *self._pairs.shape).any(axis=1).astype(np.float32)
         said = np.einsum("ps,skr->prk", witnesses, found.evidence[:, :, rows])
         cells = np.arange(len(said))[:, None], self._panel.named(said)

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgefuse.fusion import reasons
 from edgefuse.fusion.agreement import STEP, Comparison, Opinions, Panel, by_step, cusum, in_steps
-from edgefuse.fusion.doubt import DROPPED, OBJECTING, SUSPECT, UNCONFIRMED
+from edgefuse.fusion.doubt import DISCOUNTED, DROPPED, OBJECTING, UNCONFIRMED
 from edgefuse.fusion.symptoms import Case, Pace, Streaks
 
 # Levels of a part's sum of discord, in nats.
@@ -19,9 +19,9 @@ _CEILING = 30.0  # so that recovery takes no longer after a day's fault than aft
 _LEAD = 4.0  # over the next part, to be singled out
 _ONE_CLASS, _MIXED = 0.9, 0.7  # of `Case.sameness`: over the first is a run, under the second not
 _LONG_IDLE_STEPS = 8  # before an alarm, as it may be a slow sensor on its first reading
-# While all is calm the verdict is renewed once in this many steps, which saves time. A sensor may
-# be broken from the start, so each of the first few gets a look.
-_CALM_STEPS = 4
+# While all is calm the verdict is renewed only every few steps, which saves time. A sensor may be
+# broken from the start, so each of the first steps gets a look.
+_CALM_STEPS, _FIRST_STEPS = 3, 6
 
 
 class Verdict(NamedTuple):
@@ -48,7 +48,7 @@ class Watch:
     """One site's memory. It keeps a CUSUM of discord for each part of a `Panel`."""
 
     def __init__(self, panel: Panel) -> None:
-        self.verdict = self._found = CALM
+        self.verdict = self._latest = CALM  # the latest comes into force when a look is due
         self._panel, self._n_steps = panel, 0
         self._last = np.zeros((len(panel.names), panel.n_classes), np.float32)
         self._sums, self._weights = np.zeros(len(panel.parts)), panel.parts.weights([])
@@ -59,39 +59,39 @@ class Watch:
     @property
     def steps_to_look(self) -> int:
         """How many steps may gather before the verdict is due, if none has an odd reading."""
-        if self.verdict is not CALM or self._n_steps < _CALM_STEPS:
+        if self.verdict is not CALM or self._n_steps < _FIRST_STEPS:
             return 1
         return _CALM_STEPS - self._n_steps % _CALM_STEPS
 
     def follow(self, opinions: Opinions) -> int:
         """Take whole steps of rows, up to the first change of verdict. Return how many rows."""
         found = self._panel.compare(opinions, self._last, self.verdict.problems)
-        pairs = by_step(found.discord)
-        n_steps, before, step = pairs.shape[1], self.verdict, 0
+        discord = by_step(found.discord)
+        n_steps, before, step = discord.shape[1], self.verdict, 0
         is_odd = None
         if opinions.odd is not None:
             is_odd = in_steps(opinions.odd).max(axis=(0, 2)) > 0
         while step < n_steps and self.verdict is before:
-            if self._found is CALM and before is CALM:
-                step += self._skim(found, pairs, is_odd, step)
+            if self._latest is CALM and before is CALM:
+                step += self._skim(found, discord, is_odd, step)
                 if step == n_steps:
                     break
             rows = slice(step * STEP, (step + 1) * STEP)
             is_due = self.steps_to_look == 1 or (is_odd is not None and is_odd[step])
             self._pace.add(found, step, step + 1)
             self._streaks.add(opinions.take(rows))
-            self._found = self._weigh(found, pairs[:, step], rows)
+            self._latest = self._weigh(found, discord[:, step], rows)
             step, self._n_steps = step + 1, self._n_steps + 1
-            if is_due and self._found != before:
-                self.verdict = self._found
+            if is_due and self._latest != before:
+                self.verdict = self._latest
         self._last = found.evidence[:, :, step * STEP - 1].copy()
         return step * STEP
 
     def _skim(
-        self, found: Comparison, pairs: np.ndarray, is_odd: np.ndarray | None, first: int
+        self, found: Comparison, discord: np.ndarray, is_odd: np.ndarray | None, first: int
     ) -> int:
         """Pass all the steps before the first that needs a closer look. Return how many."""
-        sums = cusum(self._sums, self._weights @ pairs[:, first:])
+        sums = cusum(self._sums, self._weights @ discord[:, first:])
         eventful = sums.max(axis=0, initial=0) >= ALERT
         if is_odd is not None:
             eventful |= is_odd[first:]
@@ -102,9 +102,9 @@ class Watch:
             self._pace.add(found, first, first + n_steps)
         return n_steps
 
-    def _weigh(self, found: Comparison, pairs: np.ndarray, rows: slice) -> Verdict:
+    def _weigh(self, found: Comparison, discord: np.ndarray, rows: slice) -> Verdict:
         """Add one step to the sums, and return what they now show."""
-        sums, is_free = self._sums + self._weights @ pairs, self._free()
+        sums, is_free = self._sums + self._weights @ discord, self._free()
         # Taking the excess from all alike keeps the culprit's lead over its witnesses.
         sums -= is_free * max(sums[is_free].max(initial=0) - _CEILING, 0)
         self._sums = sums.clip(0, _CEILING)
@@ -116,7 +116,7 @@ class Watch:
                 self._weights = self._panel.parts.weights(without=list(self._convicted))
         if self._sums.max(initial=0) >= ALERT:
             self._case = self._case or Case(self._panel)
-            self._case.add(found, rows, pairs, self._weights)
+            self._case.add(found, rows, self._weights)
             return self._judge(self._case, is_frozen)
         self._case = None
         return self._verdict([]) if self._streaks.are_running or self._pace.stale() else CALM
@@ -167,13 +167,15 @@ class Watch:
         panel, parts, problems, alarms = self._panel, self._panel.parts, {}, {}
         doubts = dict.fromkeys(self._pace.stale(), UNCONFIRMED)
         for s in np.flatnonzero(parts.signals_of(suspects)).tolist():
-            doubts[s] = SUSPECT
+            doubts[s] = DISCOUNTED
             if is_dispute:
                 alarms[s] = reasons.unclear(np.array(parts.names)[suspects].tolist())
         for s, problem in self._streaks.lasting().items():
             alarms[s] = problem
             if problem == panel.far_problems[s]:
                 doubts[s], problems[s] = OBJECTING, problem
+            else:  # the inputs that pass come from the same sensor as those that do not
+                doubts.setdefault(s, UNCONFIRMED)
         # A whole sensor goes last, so that it is named in place of its models.
         for part, (degree, problem) in sorted(self._convicted.items(), reverse=True):
             is_alarm = problem != reasons.FROZEN or self._pace.frozen(_LONG_IDLE_STEPS)[part]

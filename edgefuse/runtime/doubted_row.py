@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgefuse.fusion import doubt
+from edgefuse.fusion.row_rule import RowRule
 from edgefuse.fusion.watch import Verdict
 from edgefuse.runtime.scope import Compiled
 
@@ -20,7 +21,8 @@ class Fused(NamedTuple):
     scores: np.ndarray
 
     def as_block(self) -> doubt.Fusion:
-        return doubt.Fusion(self.scores[None], self.compiled.trust[None])
+        rule = self.compiled.rule if isinstance(self.compiled.rule, RowRule) else None
+        return doubt.Fusion(self.scores[None], self.compiled.trust[None], rule)
 
 
 class DoubtedRow:

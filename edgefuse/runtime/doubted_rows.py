@@ -34,8 +34,7 @@ def pulled_in(outputs: Outputs, ranges: Mapping[int, OutputRange]) -> Outputs:
         if len(far := rows[is_far[:, 0]]):
             values[s] = x = x.copy()
             x[rows] = pulled
-            if odd is None or odd is outputs.odd:
-                odd = np.zeros((len(x), len(values)), np.int16) if odd is None else odd.copy()
+            odd = np.zeros((len(x), len(values)), np.int16) if odd is None else odd.copy()
             odd[far, s] = np.maximum(odd[far, s], doubt.FAR)
     return outputs if odd is outputs.odd else replace(outputs, values=values, odd=odd)
 
@@ -59,8 +58,8 @@ class Replay:
         once every signal has run on some further rows, or with None on all.
         """
         self._lookouts, self._panel, self._scope = lookouts, lookouts.panel, scope
-        self._outputs_on, self._fetched, self._is_whole = outputs_on, fetched, False
-        self._outputs = pulled_in(outputs_on(np.zeros(0, np.intp)), scope.ranges)
+        self._outputs_on, self._fetched, self._has_run_all = outputs_on, fetched, False
+        self._outputs = self._run_all_on(np.zeros(0, np.intp))
         self._most_rows = max(_MOST_VALUES // values_per_row(scope.config), STEP)
         self.spells: list[Spell] = []
 
@@ -71,19 +70,22 @@ class Replay:
             audited = np.concatenate(
                 [streams[site][first[site] :: AUDIT_PERIOD] for site in streams]
             )
-            self._outputs = pulled_in(self._outputs_on(audited), self._scope.ranges)
+            self._outputs = self._run_all_on(audited)
             self._fetched = self._fetched.copy()
             self._fetched[audited] = True
         for site, rows in streams.items():
             self._follow(self._lookouts.at(site), rows)
 
+    def _run_all_on(self, rows: np.ndarray | None) -> Outputs:
+        return pulled_in(self._outputs_on(rows), self._scope.ranges)
+
     def _follow(self, lookout: Lookout, rows: np.ndarray) -> None:
         size = _FIRST_ROWS
         while len(rows):
             some, verdict = rows[: min(size, self._most_rows)], lookout.verdict
-            if verdict is not CALM and self._fetched is not None and not self._is_whole:
-                self._outputs = pulled_in(self._outputs_on(None), self._scope.ranges)
-                self._is_whole = True
+            if verdict is not CALM and self._fetched is not None and not self._has_run_all:
+                self._outputs = self._run_all_on(None)
+                self._has_run_all = True
             is_run = bool((np.diff(some) == 1).all())
             outputs = self._outputs.take(slice(some[0], some[-1] + 1) if is_run else some)
             evidence, quality = self._scope.general.alone(outputs)
@@ -131,8 +133,9 @@ class DoubtedRows:
         for rows, verdict in self._spells:
             if signal in verdict.problems:
                 why[rows[is_dropped[rows]]] = verdict.problems[signal]
-        for code, problem in input_problems.items() if self._pulled.odd is not None else ():
-            why[is_dropped & (self._pulled.odd[:, signal] == code)] = problem  # type: ignore[index]
+        if (odd := self._pulled.odd) is not None:
+            for code, problem in input_problems.items():
+                why[is_dropped & (odd[:, signal] == code)] = problem
 
     def withheld(self, given: Outputs, parts: Sequence[Part]) -> np.ndarray:
         """Return what `Veto.withheld` does, for every row."""

@@ -56,6 +56,8 @@ def example():
         (np.zeros_like, ["accel", "gyro"], "accel is flat"),
         (lambda x: np.full_like(x, 16), ["accel"], "accel is flat"),
         (lambda x: x * 9.81, ["accel"], "accel is far outside"),
+        (lambda x: x - np.array([0, 2, 0]), ["accel"], "accel is far outside"),
+        (lambda x: x * [1, 0, 1], ["accel"], "accel is flat"),
         (lambda x: x / 9.81, ["accel"], "accel is far outside"),
         (lambda x: x[:, :1].repeat(128, axis=1), ["accel"], "accel is flat"),
         (lambda x: x + np.random.default_rng(0).normal(size=x.shape), ["accel"], "far noisier"),
@@ -71,6 +73,21 @@ def test_the_example_does_not_act_on_a_broken_reading(example, fault, readings, 
     decision = runtime.decide(row_of(rows, 0), site=said + readings[-1])
     assert decision.missing == next(batch.records())["missing"]
     assert said in decision.missing["accel_net"] and "accel_net" in decision.outputs
+
+
+@pytest.mark.parametrize("fault", [np.negative, lambda x: x[..., [1, 0, 2]]])
+def test_the_example_notices_a_sensor_that_is_mounted_wrongly(example, fault):
+    runtime, rows = example
+    rows = rows | {"accel": fault(rows["accel"])}
+    batch = runtime.decide_batch(rows | {"time": np.random.default_rng(0).permutation(195)})
+    assert ((batch.actions == "act") & (batch.labels != rows["label"])).mean() < 0.08
+    assert batch.health["accel_net"].startswith("suspect: accel ")
+
+
+def test_a_signal_that_is_wrong_on_half_of_the_rows_is_doubted():
+    runtime, data = edgefuse.load(fitted(2)), stream(600, n_signals=2)
+    data["s1"][::2] = data["s1"][::2][::-1]
+    assert runtime.decide_batch(data).doubted[100:].mean() > 0.9
 
 
 def test_one_far_output_does_not_outvote_the_rest():
