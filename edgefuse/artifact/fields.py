@@ -40,7 +40,7 @@ VERSION_1 = {
 NEW_IN_2 = {
     "LoggedCorrection": "site task id prior",
     "Health": "signals inputs",
-    "Norms": "outputs step repeats blind leniency",
+    "Norms": "outputs step repeats blind leniency strength",
     "OutputRange": "low high slack is_log_odds first_is_zero",
     "InputRange": "signal limits n_channels",
     "WindowSpec": "hop_s pool",

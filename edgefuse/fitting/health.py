@@ -38,9 +38,11 @@ def fit_health(
     for s, (name, spec) in enumerate(config.signals.items()):
         x, present = outputs.values[s], quality[:, s] > 0
         if x is not None and not spec.traits.is_memory and present.sum() >= FEWEST_ROWS:
-            own = evidence[s][present], labels[spread][present]
+            said, truth = evidence[s][present], labels[spread][present]
+            centred = said if fuser.multi_label else said - said.mean(axis=1, keepdims=True)
             limits = _output_range(config, spec, x[outputs.present[:, s]])
-            signals[name] = Norms(*_movement(*own), limits, _blind(config, fuser, *own))
+            blind, strength = _blind(config, fuser, said, truth), rounded(np.abs(centred).mean())
+            signals[name] = Norms(*_movement(centred, truth), limits, blind, strength=strength)
     health = Health(signals, dict(inputs))
     peaks = _peaks(Panel(config, fuser, health), fuser, outputs.take(slice(n_rows)))
     leniency = dict(zip(config.signals, (peaks / DISCOUNT).clip(1, _MOST_LENIENCY), strict=True))
@@ -69,10 +71,9 @@ def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRang
     return OutputRange(-UNBOUNDED if is_open else rounded(low, span), rounded(high, span), slack)
 
 
-def _movement(evidence: np.ndarray, labels: np.ndarray) -> tuple[float, bool]:
-    """Return `Norms.step` and `repeats`, from a signal's evidence (rows, classes)."""
+def _movement(centred: np.ndarray, labels: np.ndarray) -> tuple[float, bool]:
+    """Return `Norms.step` and `repeats`, from a signal's centred evidence (rows, classes)."""
     order = np.lexsort((np.random.default_rng(0).random(len(labels)), *np.atleast_2d(labels.T)))
-    centred = evidence - evidence.mean(axis=1, keepdims=True) * (labels.ndim == 1)
     distances = np.square(np.diff(centred[order], axis=0)).sum(axis=1)
     step = rounded(max(float(distances.mean()), 1e-6))
     return step, bool((distances <= UNCHANGED * step).mean() > _OFTEN)

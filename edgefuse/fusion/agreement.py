@@ -74,8 +74,8 @@ class Comparison(NamedTuple):
 
     Attributes
     ----------
-    discord : float32 (signals, signals, rows), weighted by novelty. A signal's witnesses each have
-        a portion of its discord with all of them fused
+    discord : float32 (signals, signals, rows), weighted by novelty. Witnesses that testify as one
+        each have a portion of the whole
     pairwise : the same between single signals, so that a broken one taints no other pair
     novelty : float32 (rows,), from 0 for a repeat of the row before to 1
     moved : bool (signals, steps), whether it changed on any row
@@ -113,7 +113,8 @@ class Panel:
         self._usual_moves = np.array([[own.step] for own in norms], np.float32)
         blind = np.array([np.isin(config.classes, own.blind) for own in norms], np.float32)
         self._blind = blind if blind.any() else None
-        self._witnesses = self.parts.witnesses[:, :, None]
+        strength = np.array([own.strength for own in norms])
+        self._is_strongest = strength > (self.parts.witnesses * strength).max(axis=1)
         self._gates = fuser.gates(self.parts.witnesses.astype(np.float32))
         self._class_mean = np.full((1, self.n_classes), 1 / self.n_classes, np.float32)
         self._log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
@@ -153,14 +154,16 @@ class Panel:
         idle = (~moved).repeat(STEP, axis=1)
         slips = np.where((distance > UNCHANGED) | idle, _SLIP, _SLIP_IF_STALE)
         still = (furthest <= _JITTER) & (seen > 0) & self.is_numeric[:, None]
-        related = (_RELATED_IF_BROKEN * ~still).repeat(STEP, axis=1)[:, None]
-        shares = 1 - np.maximum(slips[:, None], slips), related
+        still = still.repeat(STEP, axis=1)[:, None]
+        shares = 1 - np.maximum(slips[:, None], slips), _RELATED_IF_BROKEN * ~still
         beliefs = self._beliefs(evidence)
-        # Weak witnesses would each excuse what together they deny, so they testify as one.
+        # Witnesses would each excuse what together they deny, if it is said by a stronger signal or
+        # by one that is stuck. Against any other, they would together make too much of a drift.
+        as_one = self.parts.witnesses[:, :, None] & (still | self._is_strongest[:, None, None])
         fused, portions = self._witnesses_fused(evidence, dropped)
         whole = self._log_ratios(beliefs, fused[:, None], *shares) * portions
         pairwise = self._log_ratios(beliefs, beliefs, *shares)
-        log_ratios = np.array([np.where(self._witnesses, whole, pairwise), pairwise])
+        log_ratios = np.array([np.where(as_one, whole, pairwise), pairwise])
         stuck = idle & ~self.repeats[:, None]  # nothing excuses that
         if (counts := self._counts(beliefs, track)) is not None:
             log_ratios *= np.maximum(counts, stuck | stuck[:, None])

@@ -23,6 +23,7 @@ class Norms:
     repeats : whether it often gives exactly the same output, as a category does
     blind : the classes that it could not tell
     leniency : the watch divides the evidence against it by this, so that the fit rows pass
+    strength : the mean size of its evidence, in nats
     """
 
     step: float
@@ -30,6 +31,7 @@ class Norms:
     outputs: OutputRange | None = None
     blind: tuple[str, ...] = ()
     leniency: float = 1.0
+    strength: float = 0.0
 
 
 @dataclass(eq=False)
