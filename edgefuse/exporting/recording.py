@@ -40,7 +40,7 @@ def record(scope: Scope, ports: Sequence[Port]) -> Graph:
         if isinstance(scope.policy, LabelPolicy):
             labels, _, codes = LabelLimits(scope.policy, fusion.trust, None).by_class(fusion.scores)
         else:
-            labels, _, codes = scope.policy.judge(probabilities, *fusion)
+            labels, _, codes = scope.policy.judge(probabilities, fusion.scores, fusion.trust)
             codes = codes[:, None]
         if withheld is not None:
             codes = doubt.overruled(codes, withheld)
