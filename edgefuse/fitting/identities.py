@@ -39,7 +39,11 @@ def with_strangers(
     has_enough = is_stranger.sum() >= _ENOUGH_STRANGERS
     # However many there are, none may have come at a resident's hour and through their door.
     has_circumstances = bool(galleries) and any(
-        spec.traits.is_category or spec.traits.is_value for spec in config.signals.values()
+        x is not None and _depends_on(x[given].ravel(), rows.labels[given])
+        for spec, x, given in zip(
+            config.signals.values(), rows.outputs.values, rows.outputs.present.T, strict=True
+        )
+        if spec.traits.is_category or spec.traits.is_value
     )
     if (has_enough and not has_circumstances) or not len(sources):
         return rows
@@ -64,6 +68,19 @@ def with_strangers(
     )
     copies = copies.take(any_in_row(copies.outputs.present[:, list(owners)]))
     return Rows.concatenate([rows, copies]) if len(copies) else rows
+
+
+def _depends_on(x: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether names or numbers (rows,) clearly go with the labels, by Pearson's chi-squared."""
+    if x.dtype.kind == "f" and len(x):
+        x = np.searchsorted(np.quantile(x, [0.2, 0.4, 0.6, 0.8]), x)
+    (_, i, n_i), (_, k, n_k) = (
+        np.unique(own, return_inverse=True, return_counts=True) for own in (x, labels)
+    )
+    cells, counts = np.unique(i * len(n_k) + k, return_counts=True)
+    ratio = np.sum(counts**2 / (n_i[cells // len(n_k)] * n_k[cells % len(n_k)])) if len(x) else 1
+    freedom = (len(n_i) - 1) * (len(n_k) - 1)
+    return bool(len(x) * (ratio - 1) > freedom + 4 * np.sqrt(2 * freedom) + 1)
 
 
 def _as_strangers(

@@ -74,9 +74,9 @@ class RowRule:
             return label, confidence, self._refusal
         if not worthwhile or confidence < self._thresholds[label]:
             return label, confidence, rule.UNSURE
+        if self._barred is not None and self._barred[label]:
+            return label, confidence, rule.UNIDENTIFIED
         for guarded, limit in self._guards:
             if guarded != label and share * exp(scores.item(guarded) - top) >= limit:
                 return label, confidence, rule.GUARDED
-        if self._barred is not None and self._barred[label]:
-            return label, confidence, rule.UNIDENTIFIED
         return label, confidence, rule.ACT

@@ -161,13 +161,13 @@ class DecisionPolicy:
         if thresholds.shape[1] > 1:
             thresholds = np.take_along_axis(thresholds, labels[:, None], 1)
         codes = (~(worthwhile & (confidence >= thresholds[:, 0]))).astype(np.uint8)
+        if self.is_identity is not None:
+            is_guess = rows_of(self.is_identity, labels) & ~self.can_identify(trust)
+            codes = np.where(is_guess & (codes == ACT), np.uint8(UNIDENTIFIED), codes)
         if guards.size:
             guarded = self.rule.guard_classes
             likely = (uncapped[:, guarded] >= guards) & (labels[:, None] != guarded)
             codes[likely.any(axis=1) & (codes == ACT)] = GUARDED
-        if self.is_identity is not None:
-            is_guess = rows_of(self.is_identity, labels) & ~self.can_identify(trust)
-            codes = np.where(is_guess & (codes == ACT), np.uint8(UNIDENTIFIED), codes)
         if refusal.any():
             codes = np.where(refusal > 0, refusal, codes)
         if self.floor > 0:
