@@ -43,15 +43,17 @@ def sensor_troubles(
     for reading, takers in _sensors(trial):
         absent = _replayed(trial, trial.rows.outputs.only(~takers))
         own = found[reading] = {WORKING: working, ABSENT: _trouble(trial, absent, interest)}
-        # Where every fault runs a model again, fewer rows are used, each of them several times.
-        n_rows = len(trial.rows)
-        is_dear = not _is_plain(config, takers)
-        n_distinct = min(max(n_rows // len(FAULTS), _FEWEST_RERUNS), n_rows) if is_dear else n_rows
-        picked = np.resize(
-            np.sort(np.random.default_rng(2).permutation(n_rows)[:n_distinct]), n_rows
-        )
-        part = trial if n_distinct == n_rows else trial.take(picked)
-        for fault, batch in _faults(part, runtime, reading, takers, n_distinct):
+        for fault in FAULTS:
+            # Where every fault runs a model again, fewer rows are used, each several times. But
+            # readings that came round again would no longer be drawn at random.
+            n_rows = n_distinct = len(trial.rows)
+            if fault != "shuffled" and not _is_plain(config, takers):
+                n_distinct = min(max(n_rows // 4, _FEWEST_RERUNS), n_rows)
+            picked = np.sort(np.random.default_rng(2).permutation(n_rows)[:n_distinct])
+            picked = np.resize(picked, n_rows)
+            part = trial if n_distinct == n_rows else trial.take(picked)
+            if (batch := _under_fault(part, runtime, reading, takers, fault, n_distinct)) is None:
+                continue
             heard = batch.used if batch.skipped is None else batch.used | batch.skipped
             noticed = any_in_row((batch.doubted | usual.used[picked] & ~heard)[:, takers])
             trouble = _trouble(part, batch, interest)
@@ -90,8 +92,9 @@ def expected_loss(artifact: Artifact, rows: Rows) -> np.ndarray:
     total = working.copy()
     for reading, takers in _sensors(trial):
         total += _SHARE_ABSENT * (loss(_replayed(trial, rows.outputs.only(~takers))) - working)
-        for _, batch in _faults(trial, None, reading, takers, len(rows)):
-            total += _SHARE_BROKEN / 2 * (loss(batch) - working)
+        for fault in FAULTS:
+            if (batch := _under_fault(trial, None, reading, takers, fault, len(rows))) is not None:
+                total += _SHARE_BROKEN / 2 * (loss(batch) - working)
     return total * trial.truth.weights / trial.truth.weights.mean()
 
 
@@ -126,16 +129,22 @@ def _is_plain(config: Config, takers: np.ndarray) -> bool:
     return len(needed) == 1 and not any(config.signals[name].keep_state for name in names)
 
 
-def _faults(
-    trial: Trial, runtime: Runtime | None, reading: str, takers: np.ndarray, n_distinct: int
-) -> Iterator[tuple[str, Batch]]:
-    """Yield each fault that applies, from the first row on, and the decisions under it.
+def _under_fault(
+    trial: Trial,
+    runtime: Runtime | None,
+    reading: str,
+    takers: np.ndarray,
+    fault: str,
+    n_distinct: int,
+) -> Batch | None:
+    """Decide with a fault from the first row on; None if it does not apply.
 
     After `n_distinct` rows, the trial's rows come round again.
     """
-    for fault in () if trial.is_log else FAULTS:
-        if (found := _with_fault(trial, runtime, reading, takers, fault, n_distinct)) is not None:
-            yield fault, _replayed(trial, _merged(trial.rows.outputs, found, takers))
+    found = (
+        None if trial.is_log else _with_fault(trial, runtime, reading, takers, fault, n_distinct)
+    )
+    return None if found is None else _replayed(trial, _merged(trial.rows.outputs, found, takers))
 
 
 def _with_fault(
