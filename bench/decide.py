@@ -59,13 +59,19 @@ def one_by_one(call, columns, pick=lambda i: i):
 
 
 def against_the_graph(runtime, columns):
-    """Return our time and the graph's for one row, then for a batch."""
+    """Return the times of `decide`, the same without the watch, and `decide_batch`.
+
+    Each comes with the graph's time over it.
+    """
     features = {name: as_features(column) for name, column in columns.items()}
     graph = stack_graph({name: x.shape[1] for name, x in features.items()}, len(runtime.classes))
-    row = one_by_one(runtime.decide, columns), one_by_one(graph, features, lambda i: [i])
-    for _ in range(1000):  # each set of present signals is compiled when it is first met
-        row[0]()
-    return *race(*row), *race(lambda: runtime.decide_batch(columns), lambda: graph(features))
+    unwatched = edgefuse.load(runtime.artifact, watch=False)
+    calls = [one_by_one(own.decide, columns) for own in (runtime, unwatched)]
+    for call in calls * 1000:  # each set of present signals is compiled when it is first met
+        call()
+    *rows, graph_row = race(*calls, one_by_one(graph, features, lambda i: [i]), seconds=0.8)
+    batch, graph_batch = race(lambda: runtime.decide_batch(columns), lambda: graph(features))
+    return *((row, graph_row / row) for row in rows), (batch, graph_batch / batch)
 
 
 def _public(folder):
@@ -83,12 +89,10 @@ def _graph_rows(problems):
     ratios = []
     for name, runtime, *tests, _ in problems:
         for how, test in zip(("whole", "with gaps"), tests, strict=True):
-            row, graph_row, batch, graph_batch = against_the_graph(runtime, drawn(test, BATCH_ROWS))
-            ratios.append((graph_row / row, graph_batch / batch))
-            cells = duration(row), f"{ratios[-1][0]:.2f}x", duration(batch), f"{ratios[-1][1]:.2f}x"
-            yield f"{name}, {how}", *cells
-    row, batch = map(geometric_mean, zip(*ratios, strict=True))
-    yield "geometric mean", "", f"{row:.2f}x", "", f"{batch:.2f}x"
+            found = against_the_graph(runtime, drawn(test, BATCH_ROWS))
+            ratios.append([ratio for _, ratio in found])
+            yield f"{name}, {how}", *(f"{duration(time)}, {ratio:.2f}x" for time, ratio in found)
+    yield "geometric mean", *(f"{geometric_mean(own):.2f}x" for own in zip(*ratios, strict=True))
 
 
 def _scikit_row(name, runtime, whole, _, rivals):
@@ -153,7 +157,7 @@ def run(folder):
     if (data := public_data()) is None:
         return
     problems = list(_public(data / "problems"))
-    headings = ["Problem", "`decide`", "Graph / ours", "50,000 rows", "Graph / ours"]
+    headings = ["Problem", "`decide`", "With `watch=False`", "`decide_batch`, 50,000 rows"]
     table("Against a plain stack as one graph", headings, _graph_rows(problems))
     headings = ["Problem", "`decide`", "10 rows", "1,000", "Most", "Most rows"]
     table("scikit-learn's time over ours", headings, (_scikit_row(*one) for one in problems))

@@ -1,13 +1,12 @@
 """Decisions with a broken sensor, beside the average, the median and the stack."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
 import yaml
 
 import edgefuse
-from bench.common import logits_problem, public_data, race, table
+from bench.common import logits_problem, public_data, table
 from bench.quality import RECORDED_BEST
 from bench.stacks import Rivals, log_loss
 from edgefuse.cli.starter import EXAMPLE
@@ -154,25 +153,11 @@ def _mounted_wrongly(artifact, columns, labels):
         yield fault, *(f"{own[GRACE:].mean():.1%}" for own in wrong)
 
 
-def _cost(name, artifact, columns):
-    first = next(iter(columns))
-    some = np.random.default_rng(0).permutation(len(columns[first]))[:256]
-    rows = [{key: x[i] for key, x in columns.items()} for i in some]
-    cases = (
-        (_unguarded(artifact), rows),
-        (edgefuse.load(artifact, watch=False), rows),
-        (edgefuse.load(artifact), rows),
-        (edgefuse.load(artifact), [row | {first: 10 * rows[0][first]} for row in rows]),
-    )
-    calls = (lambda r=r, own=own: [r.decide(row) for row in own] for r, own in cases)
-    return name, *(f"{t / len(rows) * 1e6:.0f}" for t in race(*calls, clock=time.process_time))
-
-
 def run(folder):
     table("Safety", ["Case", "edgefuse", "Health off"], _safety())
     if (data := public_data()) is None:
         return
-    healthy, costs, found = [], [], {}
+    healthy, found = [], {}
     for name in (*RECORDED_BEST, "example"):
         own = EXAMPLE if name == "example" else data / "problems" / name
         artifact = edgefuse.fit(own / "fusion.yaml", own / "fit.npz")
@@ -188,7 +173,6 @@ def run(folder):
             signals = yaml.safe_load((own / "fusion.yaml").read_text())["signals"]
             rivals = Rivals({key: signal["kind"] for key, signal in signals.items()}, fit)
             _break_each(artifact, rivals, columns, labels, found)
-            costs.append(_cost(name, artifact, columns))
         healthy += _healthy(name, artifact, columns, labels)
     scores = ["Wrongly acted on", "At worst", "Log loss over absent", "Acts on"]
     main = {m: np.vstack([found[fault][m] for fault in MAIN_FAULTS]) for m in found["frozen"]}
@@ -202,5 +186,3 @@ def run(folder):
     table("By fault", ["Fault", *scores, *(f"Wrongly: {rival}" for rival in rivals)], rows)
     headings = ["Problem", "Log loss over health off", "Acts on", "With health off", "Alarms"]
     table("Healthy sensors", headings, healthy)
-    headings = ["Problem", "Health off", "`watch=False`", "Default", "With a signal broken"]
-    table("Mean µs of CPU for a decision", headings, costs)
