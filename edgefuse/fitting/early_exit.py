@@ -12,6 +12,7 @@ from edgefuse.config.spec import Config
 from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.rows import HeldOut
 from edgefuse.fusion.early_exit import ExitPlan
+from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.label_rule import LabelLimits, LabelPolicy
 from edgefuse.fusion.rule import ACT, DecisionPolicy
 
@@ -21,7 +22,7 @@ _LIMITS = np.append(np.geomspace(1e-5, 0.05, 25), np.linspace(0.06, 0.7, 65))
 
 
 def fit_early_exit(
-    config: Config, held: HeldOut, policy: DecisionPolicy, timed: RunCosts
+    config: Config, held: HeldOut, fuser: Fuser, policy: DecisionPolicy, timed: RunCosts
 ) -> tuple[ExitPlan, str]:
     """Return the cheapest plan found that changes few enough decisions, and a line about it."""
     specs = list(config.signals.values())
@@ -29,9 +30,8 @@ def fit_early_exit(
     costs = timed if timed.ms.any() else replace(timed, ms=timed.needs[runnable].sum(axis=0))
     is_free = costs.free_after([s for s in runnable if specs[s].required])
     first = tuple(s for s in runnable if is_free[s])
-    search = _Search(
-        held.at_most(max(2000, _MOST_VALUES // len(config.classes))), policy, costs, first, runnable
-    )
+    held = held.at_most(max(2000, _MOST_VALUES // len(config.classes)))
+    search = _Search(held, policy, costs, first, runnable)
     order = sorted((s for s in runnable if s not in first), key=search.cost_per_answer)
     best, n_tried = search.candidate(order), 0
     moves = [(i, j) for i in range(len(order)) for j in range(i)]
@@ -44,6 +44,11 @@ def fit_early_exit(
             n_tried += 1
             if (found := search.candidate(moved)).cost < 0.995 * best.cost:
                 best, order, improved = found, moved, True
+    # Many rows can share one doubt, as after a stage of categories, and a limit could fall between
+    # the folds' value of it and the final fit's. So the budget must hold for that fit as well.
+    deployed = HeldOut(held.rows, [fuser] * len(held.fusers))
+    highest = _Search(deployed, policy, costs, first, runnable).candidate(order).limit
+    best = search.candidate(order, highest)
     names, unit = list(config.signals), "time" if timed.ms.any() else "work"
     stages = " > ".join(" + ".join(names[s] for s in stage) for stage in best.plan.stages)
     return best.plan, (
@@ -55,6 +60,7 @@ def fit_early_exit(
 @dataclass
 class _Candidate:
     plan: ExitPlan
+    limit: float  # on doubt, before each stage's leeway
     cost: float  # as a share of running everything
     changed: float  # the share of labels
     acted_otherwise: float
@@ -91,7 +97,7 @@ class _Search:
         labels = self._decided(frozenset((*self._first, signal)))[0]
         return self._spent(frozenset([signal])).sum() / ((~self._differ(labels)).sum() + 1) ** 2
 
-    def candidate(self, order: Sequence[int]) -> _Candidate:
+    def candidate(self, order: Sequence[int], highest: float = 1.0) -> _Candidate:
         """Find the most lenient stopping rule for this order that keeps within the budget."""
         stages, done = [self._first] if self._first else [], list(self._first)
         for signal in order:  # each brings along those that view the same models
@@ -112,7 +118,7 @@ class _Search:
         # A row stops at the first stage whose doubt, or an earlier one's, is within the limit.
         needed = np.minimum.accumulate(doubts[:-1] / np.maximum(leeway[:-1, None], 1e-9), axis=0)
         rows, best = np.arange(len(self._labels)), (-1.0, 1.0, 0.0, 0.0)
-        for limit in _LIMITS:
+        for limit in _LIMITS[highest >= _LIMITS]:
             stop = np.count_nonzero(needed > limit, axis=0)
             changed = differs[stop, rows]
             lost = np.maximum(self._acts - acts[stop, rows], 0)
@@ -126,9 +132,7 @@ class _Search:
                 float(np.abs(acts[stop, rows] - self._acts).mean()),
             )
         limits = (best[0] * np.maximum(leeway[:-1], 1e-9)).astype(np.float32)
-        return _Candidate(
-            replace(self._blank, stages=tuple(stages), doubt_limits=limits), *best[1:]
-        )
+        return _Candidate(replace(self._blank, stages=tuple(stages), doubt_limits=limits), *best)
 
     def _differ(self, labels: np.ndarray) -> np.ndarray:
         """Return bool (..., rows): where some label is not the one that every signal gives."""

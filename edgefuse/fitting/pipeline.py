@@ -147,6 +147,7 @@ def calibrate(
         plan, fitted.chosen["early exit"] = fit_early_exit(
             config,
             fitted.held_out.take(fitted.held_out.rows.is_current),
+            fitted.fuser,
             policy_for(config, fitted.fuser, rules[""]),
             costs,
         )

@@ -175,3 +175,19 @@ def test_a_mistyped_task_does_not_skip_its_checks():
     assert list(runtime.decide_batch({"s0": [sure["s0"]] * 3, "task": tasks}).actions) == expected
     with pytest.raises(edgefuse.DataError, match="Did you mean 'unlock'"):
         runtime.decide(sure | {"task": "unlcok"})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_early_exit_keeps_its_budget_after_a_stage_of_categories(seed):
+    def rows(n_rows, seed):
+        config, data = problem(n_rows, 1, 3, seed, strength=5)
+        return config, data | {"motion": data["label"] > 0}  # which leaves two classes tied
+
+    config, data = rows(400, seed)
+    config["signals"] = {"s0": {"kind": "logits", "cost": {"ms": 50}}, "motion": "category"}
+    artifact = edgefuse.fit(config | {"fusion": {"early_exit": 0.01}}, data)
+    later = rows(2000, seed + 100)[1]
+    early, whole = (
+        edgefuse.load(artifact, early_exit=x).decide_batch(later) for x in (True, False)
+    )
+    assert early.skipped.any() and (early.labels != whole.labels).mean() <= 0.03
