@@ -160,4 +160,5 @@ def run(folder):
     headings = ["Problem", "`decide`", "With `watch=False`", "`decide_batch`, 50,000 rows"]
     table("Against a plain stack as one graph", headings, _graph_rows(problems))
     headings = ["Problem", "`decide`", "10 rows", "1,000", "Most", "Most rows"]
-    table("scikit-learn's time over ours", headings, (_scikit_row(*one) for one in problems))
+    rows = (_scikit_row(*one) for one in problems if one[0] != "phone")  # too many sets to fit
+    table("scikit-learn's time over ours", headings, rows)
