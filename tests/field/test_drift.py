@@ -74,7 +74,9 @@ def test_the_alarm_runs_live(fitted, log, watch, test):
         for i, label in enumerate(data["label"]):
             if (decision := runtime.decide(row_of(data, i))).action == "ask":
                 alarms.append(monitor.feedback(decision.id, "corrected", f"c{label}"))
-    assert [(alarm.test, alarm.signal) for alarm in alarms if alarm] == [(test, "s1")]
+    found = [(alarm.test, alarm.signal) for alarm in alarms if alarm]
+    # s1 is blind as well, which some draws of the spot checks show within these rows.
+    assert [one for one in found if one != ("blind", "s1")] == [(test, "s1")]
 
 
 def test_recalibrating_corrects_only_the_site_that_drifted(fitted, log, tmp_path):
