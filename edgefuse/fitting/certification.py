@@ -152,23 +152,24 @@ def _certify(
 
 def _summary(config: Config, plain: Rule, usual: _Certified, site: str, n_sets: str) -> str:
     """Say what the rule promises at a site, how it did on held-out rows, and what it assumes."""
-    actions = "the yeses, and of the noes, acted on" if config.multi_label else "actions"
+    actions = "actions on a yes, and of those on a no," if config.multi_label else "actions"
     each = " for each class" if config.multi_label else ""
     missed_as = "a no" if config.multi_label else "another class"
+    normal = plain.spec.normal
     promises = [
         f"at most {100 * limit:g}% of {actions} are wrong" + (f" for {name!r}" if name else each)
         for name, limit in error_limits(plain.spec).items()
     ] + [
-        f"at most {100 * limit:g}% of {name!r} is acted on as {missed_as}"
+        f"at most {100 * limit:g}% of {name!r} is missed (acted on as {missed_as})"
         if name
-        else f"at most {100 * limit:g}% of all other classes is acted on as {plain.spec.normal!r}"
+        else f"at most {100 * limit:g}% of rows that are not {normal!r} are acted on as {normal!r}"
         for name, _, limit in plain.spec.miss_limits(config.classes)
     ]
     text = "" if plain.spec.max_error else plain.summary + " "
     text += f"With {certify.CONFIDENCE:.0%} confidence, {', and '.join(promises)}. "
     if usual.sites and not site:
-        text += f"So too at each of the sites {listed(sorted(usual.sites))}, by its own limits. "
-    text += f"Certified for {n_sets} sets of signals; any other asks. "
+        text += f"The sites {listed(sorted(usual.sites))} each have their own cut-offs. "
+    text += f"Validated for {n_sets} combinations of signals; with any other it asks. "
 
     rows = usual.rows
     weights = field_weights(config, rows)
@@ -178,8 +179,9 @@ def _summary(config: Config, plain: Rule, usual: _Certified, site: str, n_sets: 
     wrong = (weights * (usual.acted_on >= 0) * (usual.acted_on != rows.labels_by_head)).sum(axis=1)
     if acted.any():
         text += (
-            f"The usual set acts on {acted.sum() / weights.sum():.1%} of held-out answers, "
-            f"{wrong.sum() / acted.sum():.1%} of them wrongly{_worst_group(rows, acted, wrong)}. "
+            f"With the usual signals it acts on {acted.sum() / weights.sum():.1%} of held-out "
+            f"answers, {wrong.sum() / acted.sum():.1%} of them wrongly"
+            f"{_worst_group(rows, acted, wrong)}. "
         )
     return text + _assumptions(rows)
 
@@ -200,14 +202,14 @@ def _assumptions(rows: Rows) -> str:
     names = [] if rows.group is None else np.unique(rows.group[rows.group != ""]).tolist()
     text = "It assumes that later rows are like the fit rows."
     if certify.speaks_for_new_groups(rows):
-        return f"It holds on average over new groups like these {len(names):,}. {text}"
+        return f"The limits hold on average over new groups like these {len(names):,}. {text}"
     if names:
         return (
-            f"The promise is for these {len(names)} groups only ({listed(names)}): to speak for "
-            f"new ones it takes {certify.FEWEST_GROUPS}, with several for each class. {text}"
+            f"The limits hold for these {len(names)} groups only ({listed(names)}). To cover new "
+            f"ones, fit on {certify.FEWEST_GROUPS} or more, with several for each class. {text}"
         )
     if rows.run is not None:
-        return f"Neighbouring rows repeat each other, and so count for less. {text}"
+        return f"Neighbouring rows repeat each other, so they count as fewer rows. {text}"
     return text
 
 
@@ -223,24 +225,24 @@ def _warnings(usual: _Certified) -> list[str]:
         never = certify.never_acting(promise)
         if cut_offs == {"": never}:
             wanted = (
-                f"{independent}true cases, and there are {promise.includes(truth).sum()} in all"
+                f"{independent}positives, and there are {promise.includes(truth).sum()} in all"
                 if promise.is_miss
-                else f"confident {independent}rows with none wrong, and more for each that is"
+                else f"confident {independent}rows if none is wrong, and more if some are"
             )
             problems.append(
-                f"could not be certified on {len(rows)} rows, so it asks instead. A limit of "
+                f"could not be validated on {len(rows):,} rows, so it asks instead. A limit of "
                 f"{100 * promise.limit:g}% needs at least {rows_needed(promise.limit)} {wanted}."
             )
         else:
             if failed := [site for site in sites if cut_offs.get(site) == never]:
                 also = ", and wherever no site is named" if cut_offs[""] == never else ""
                 problems.append(
-                    f"cannot be kept at the sites {listed(failed)}, so it asks there{also}."
+                    f"cannot be met at the sites {listed(failed)}, so it asks there{also}."
                 )
             if unshown := [site for site in sites if site not in cut_offs]:
                 problems.append(
-                    f"is not promised at the sites {listed(unshown)}, which have too few rows "
-                    "to show it. They get the general rule."
+                    f"is not validated at the sites {listed(unshown)}, which have too few rows. "
+                    "They get the general cut-offs."
                 )
         for problem in problems:
             names_by_problem[promise.key, promise.answer, problem].append(promise.name)

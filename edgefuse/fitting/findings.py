@@ -130,7 +130,7 @@ def warnings_about(
     elif unseen and config.multi_label:
         warnings.append(
             f"{len(unseen)} of {n_classes} classes are true on no fit row: {listed(unseen, 10)}. "
-            "They take the calibration that the others share, which nothing has tested on them."
+            "They get the other classes' shared calibration, which is untested on them."
         )
     elif has_one_class(config, fit.held_out.rows):
         warnings.append(
@@ -139,8 +139,8 @@ def warnings_about(
         )
     elif unseen == [config.unknown] and not fit.held_out.rows.is_real.all():
         warnings.append(
-            f"No fit rows for {config.unknown!r}, so strangers were made up from how the enrolled "
-            "match each other. With real ones it would ask less."
+            f"No fit rows for {config.unknown!r}, so strangers were simulated from how the "
+            "enrolled people match each other. With real strangers to fit on it would ask less."
         )
     elif unseen:
         warnings.append(
@@ -184,8 +184,8 @@ def warnings_about(
         # Calibration must find something in it, beyond always naming the commonest class.
         elif row.accuracy_before < 1 / n_classes and row.accuracy_after > max(0.5, commonest + 0.2):
             warnings.append(
-                f"The signal {name!r} does worse than chance as it comes. Check the order of its "
-                "`classes`."
+                f"The signal {name!r} does worse than chance before calibration. Check the order "
+                "of its `classes`."
             )
     return warnings
 

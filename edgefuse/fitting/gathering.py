@@ -85,13 +85,13 @@ def _left_out(rows: Rows) -> list[str]:
         "have no usable signal": np.sum(rows.has_label & ~rows.outputs.present.any(axis=1)),
     }
     notes = [
-        f"{rows.source}: {n:,} of {len(rows):,} rows {why}, and so calibrate nothing."
+        f"{rows.source}: {n:,} of {len(rows):,} rows {why}, so they are not fitted on."
         for why, n in counts.items()
         if n
     ]
     if rows.from_log is None and (n := np.isnan(rows.labels[rows.has_label]).sum()):
         notes.append(
-            f"{rows.source}: {n:,} marks are empty on rows that mark other classes. They count as "
-            "unknown; write 0 where a class is false."
+            f"{rows.source}: {n:,} label cells are empty on rows that label other classes. They "
+            "count as unknown; write 0 where a class is false."
         )
     return notes

@@ -88,7 +88,7 @@ def carried_people(new: Artifact, old: Artifact) -> tuple[Config, dict[str, Gall
         notes.append(f"As in the old artifact, {listed(gone)} stay removed.")
     config = replace(config, removed=tuple(sorted({*config.removed, *removed})))
     if absent := sorted(_people(old).difference(config.classes)):
-        notes.append(f"The old artifact knew {listed(absent)}, and this one does not.")
+        notes.append(f"The old artifact had {listed(absent)} enrolled, and this one does not.")
     index = {name: k for k, name in enumerate(config.classes)}
     galleries = {
         name: replace(

@@ -50,7 +50,7 @@ def check_rules(config: Config, fuser: Fuser) -> None:
         needed = np.fmin(thresholds, 1 - _per_class(spec.max_error, config))[common]
         if share >= needed and share >= _DOMINANT and not (spec.max_miss or config.multi_label):
             raise ConfigError(
-                f"{key}: {config.classes[common]!r} makes up {share:.1%} of cases, so always "
+                f"{key}: {config.classes[common]!r} makes up {share:.1%} of rows, so always "
                 f"acting on it would meet this {'max_error' if spec.max_error else 'threshold'} "
                 "and miss every other class. Say what a miss costs with `costs`, or limit the "
                 "misses with `max_miss`."
@@ -120,7 +120,7 @@ def _with_normal_class(config: Config, prior: np.ndarray) -> Config:
     if (normal := config.normal_class(prior)) is None:
         raise ConfigError(
             "decision.max_miss: one number limits what is acted on as the normal class, but no one "
-            f"class is named {listed(NORMAL_NAMES)} or makes up {NORMAL_SHARE:.0%} of cases. Name "
+            f"class is named {listed(NORMAL_NAMES)} or makes up {NORMAL_SHARE:.0%} of rows. Name "
             "it with `decision.normal`, or give a limit for each class, as in {CLASS: 0.02}."
         )
     return replace(config, decision=replace(config.decision, normal=normal))
@@ -166,7 +166,10 @@ def _guarding_unheard_classes_as_one(rule: Rule, held: HeldOut) -> Rule:
     raised = own * max(ratios[order[shares.searchsorted(1 - _ASKED_BY_CHANCE)]], 1)
     guards[0, is_unheard, YES] = np.maximum(own, raised.clip(max=1 - DEFAULT_THRESHOLD))
     guards[0, is_unheard, NO] = 0
-    words = f" Of the {len(own):,} that no row has, it asks about any that stands out, or is a yes."
+    words = (
+        f" It never acts on a yes for the {len(own):,} classes with no positives, and asks when "
+        "one scores unusually high."
+    )
     return replace(rule, guards=guards, summary=rule.summary + words)
 
 
@@ -182,5 +185,5 @@ def _asking_about_unshown_classes(config: Config, rule: Rule, fuser: Fuser, rows
     if is_shown.all():
         return rule
     names = listed(np.array(config.classes)[~is_shown].tolist(), 10)
-    words = f" Always asks about {names}: no signal has been seen to tell a yes from a no there."
+    words = f" Always asks about {names}, for lack of both positives and negatives to fit on."
     return replace(rule, guards=rule.guards * is_shown[:, None], summary=rule.summary + words)

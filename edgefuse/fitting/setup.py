@@ -102,8 +102,8 @@ class Setup:
                 if reason.startswith(reasons.ERROR) and np.array_equal(rows, collector.runnable[s]):
                     raise ModelError(f"signal {name!r}: its model failed on every row ({reason}).")
                 notes.append(
-                    f"{data.where(int(rows.argmax()))} and {rows.sum() - 1:,} more do not "
-                    f"train the signal {name!r}: {reason}."
+                    f"{data.where(int(rows.argmax()))} and {rows.sum() - 1:,} more are not "
+                    f"used to fit the signal {name!r}: {reason}."
                 )
             if x is not None and name in self.galleries:
                 outputs.values[s] = _similarities(name, x, self.galleries[name], data)

@@ -78,7 +78,7 @@ def with_visits(
     peaks = np.maximum.reduceat(confidence * (verdicts == ACT), starts)
     levels = np.unique(np.quantile(peaks[peaks > 0], np.linspace(0, 1, _N_LEVELS), method="lower"))
     n_acted_at_one_look = replay(rule).sum()
-    words = f" It holds for a visit of up to {n_looks} looks too, by {len(starts):,} replays."
+    words = f" Also validated for up to {n_looks} decisions in a visit, on {len(starts):,} visits."
     many = replace(rule, visit_looks=n_looks, visit_acts_again=True, summary=rule.summary + words)
     best = rule
     for level in [*levels[::-1].tolist(), 0.0]:

@@ -112,7 +112,7 @@ def test_unknown_labels_are_neither_yes_nor_no():
     labels = np.where(np.random.default_rng(2).random((1500, 4)) < 0.4, np.nan, rows["label"])
     artifact = edgefuse.fit(config_of(), rows | {"label": labels})
     assert f"{np.isnan(labels).all(axis=1).sum()} of 1,500 rows" in artifact.report.warnings[0]
-    assert "marks are empty" in artifact.report.warnings[1]
+    assert "label cells are empty" in artifact.report.warnings[1]
     assert loss_on(edgefuse.load(artifact), test) < 1.04 * best_loss(test, "ab")
 
 
@@ -203,7 +203,7 @@ def test_promises_hold_for_each_class_and_answer():
 
 def test_a_promise_that_the_rows_cannot_show_asks_and_says_so():
     artifact = edgefuse.fit(config_of(decision={"max_miss": {"fox": 0.05}}), rows_of(300))
-    assert "max_miss for 'fox' could not be certified" in artifact.report.warnings[0]
+    assert "max_miss for 'fox' could not be validated" in artifact.report.warnings[0]
     actions = edgefuse.load(artifact).decide({"a": [-15.0] * 4, "b": [-15.0] * 4}).actions
     assert actions == {"cat": "act", "dog": "act", "owl": "act", "fox": "ask"}
 

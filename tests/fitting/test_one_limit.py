@@ -99,7 +99,7 @@ def test_with_no_normal_class_it_is_refused(keys):
 def test_a_task_may_have_one_limit_where_the_rest_go_by_class():
     config = line(max_miss={"dent": 0.5}, tasks={"final": {"max_miss": 0.001}})
     artifact = edgefuse.fit(config, parts(1000, 0))
-    assert "task 'final': max_miss could not be certified" in artifact.report.warnings[-1]
+    assert "task 'final': max_miss could not be validated" in artifact.report.warnings[-1]
     batch = edgefuse.load(artifact, task="final").decide_batch(parts(500, 1))
     assert ((batch.actions == "ask") == (batch.labels == "good")).all()
 

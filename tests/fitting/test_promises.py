@@ -86,7 +86,7 @@ def line(n_rows, seed, sites=("big", "dim", "tiny"), shares=(0.89, 0.1, 0.01), d
 
 def test_max_miss_holds_at_each_site(tmp_path):
     config = one_signal("scores") | {"decision": {"threshold": 0.5, "max_miss": {"b": 0.05}}}
-    with pytest.warns(edgefuse.FitWarning, match="not promised at the sites 'tiny'"):
+    with pytest.warns(edgefuse.FitWarning, match="not validated at the sites 'tiny'"):
         runtime = edgefuse.load(edgefuse.fit(config, line(12_000, 0)).save(tmp_path / "a.efz"))
     test = line(100_000, 1)
     unnamed = runtime.decide_batch({"x": test["x"]})

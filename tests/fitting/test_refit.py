@@ -178,7 +178,7 @@ def test_rows_that_cannot_be_used_are_counted(tmp_path):
     np.savez(path := tmp_path / "a.npz", **data)
     live(edgefuse.fit(config), tmp_path / "a.db", problem(20, 2)[1], lambda *_: False)
     said = " ".join(edgefuse.fit(config, path, tmp_path / "a.db").report.warnings)
-    assert "row 8 and 2 more do not train the signal 's0': out of range" in said
+    assert "row 8 and 2 more are not used to fit the signal 's0': out of range" in said
     assert "20 of 300 rows have no label" in said and "2 of 300 rows have no usable signal" in said
     assert "a.db has no labelled rows" in said
     with pytest.raises(edgefuse.DataError, match="given twice"):

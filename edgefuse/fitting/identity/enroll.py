@@ -30,9 +30,9 @@ from edgefuse.fusion.stack import dense
 from edgefuse.runtime.graph import open_signals
 from edgefuse.runtime.models import Overrides, open_signal_model
 
-REFIT_NOTE = (
-    "The classes have changed since fitting, so any max_error or max_miss promise needs a refit."
-)
+# Every version's note starts like this, which keeps an older artifact from getting a second one.
+_CHANGED = "The classes have changed since fitting"
+REFIT_NOTE = f"{_CHANGED}, so any max_error or max_miss limit needs a refit to be validated."
 
 
 def enroll(artifact: Artifact, name: str, data: Any, force: bool = False) -> Artifact:
@@ -195,10 +195,8 @@ def _rebuilt(
     warnings = artifact.report.warnings
     if plan is not None:
         plan = replace(plan, class_weights=np.append(plan.class_weights, np.float32(1))[index])
-    if (
-        any(rule.spec.has_promise for rule in artifact.rules.values())
-        and REFIT_NOTE not in warnings
-    ):
+    has_limits = any(rule.spec.has_promise for rule in artifact.rules.values())
+    if has_limits and _CHANGED not in " ".join(warnings):
         warnings = (*warnings, REFIT_NOTE)
     return replace(
         artifact,
@@ -222,7 +220,7 @@ def _carried(rule: Rule, index: np.ndarray, enrolled: set[int], multi_label: boo
     guard = rule.guards.take(peers, axis).min(axis, keepdims=True)
     thresholds = np.append(rule.thresholds, threshold, axis)
     guards = np.append(rule.guards, np.where(multi_label, guard, NEVER), axis)
-    is_stale = rule.spec.has_promise and REFIT_NOTE not in rule.summary
+    is_stale = rule.spec.has_promise and _CHANGED not in rule.summary
     return replace(
         rule,
         thresholds=thresholds.take(index, axis),

@@ -153,7 +153,7 @@ def guarding_identities(config: Config, rule: Rule, fuser: Fuser, rows: Rows) ->
     return replace(
         rule,
         guards=guards,
-        summary=f"{rule.summary} Asks about a match that a stranger could reach.",
+        summary=f"{rule.summary} Asks when a match is weak enough to be a stranger's.",
     )
 
 
