@@ -219,7 +219,7 @@ def tune(
     cache_dir: FilePath | None = None,
     progress: Progress | None = None,
 ) -> TuningReport:
-    """Find the model sizes, int8, signals, places and early exit that suit this board best.
+    """Find the model sizes, int8, signals, back ends and early exit that suit this board best.
 
     Parameters
     ----------

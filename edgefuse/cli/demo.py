@@ -80,6 +80,6 @@ def _show_sensors(result: EvaluationReport) -> None:
         f"{tried['frozen'].worst['acted_wrongly']:.1%} for {name}"
         for name, tried in result.sensors.items()
     )
-    note = f"A freeze is the mean of several stuck values. The worst tried acts wrongly on {worst}."
+    note = f"Frozen: the mean over several stuck values. The worst one acts wrongly on {worst}."
     headings = ["Sensors", "Acts rightly", "Acts wrongly", "Leaves to a person"]
     show.table(Table("When a sensor is absent, or breaks", headings, rows, note))

@@ -10,7 +10,7 @@ from edgefuse.cli import options, show
 @click.command("doctor")
 @click.argument("artifact", required=False)
 @click.option(
-    "--self-test", is_flag=True, help="Run the example on every place and meter that is there."
+    "--self-test", is_flag=True, help="Run the example on each back end and power meter found."
 )
 @click.option(
     "-o",
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Find what this board can run and measure, by trying.
 
-    With an ARTIFACT, also try each of its models in each of its places.
+    With an ARTIFACT, also try each of its models on each back end that its `place` lists.
     """
     from edgefuse.profiling.doctor import diagnose
     from edgefuse.report import doctor as report

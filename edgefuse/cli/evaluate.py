@@ -13,17 +13,18 @@ from edgefuse.cli import options, show
 @click.argument("data")
 @options.as_json
 @options.report
-@click.option("--title", metavar="TEXT", help="The heading of that page.")
+@click.option("--title", metavar="TEXT", help="The report's heading.")
 @options.plot
 @click.option(
-    "--bins", type=int, default=15, show_default=True, help="For ECE, MCE and the diagrams."
+    "--bins", type=int, default=15, show_default=True, help="Bins for calibration error (ECE, MCE)."
 )
 @click.option("--equal-mass", is_flag=True, help="Give the bins equal counts, not equal widths.")
 @click.option(
     "--positive",
     multiple=True,
     metavar="CLASS",
-    help="A class to be found. Default: those that the rule guards, or that are rare.",
+    help="A class to be found, such as a defect. Default: all but the normal class, or those "
+    "under `max_miss`.",
 )
 @options.profile_file
 @options.loading

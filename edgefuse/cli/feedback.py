@@ -11,10 +11,11 @@ from edgefuse.cli import show
 @click.argument("log")
 @click.argument("file")
 def command(log: str, file: str) -> None:
-    """Record what came of logged decisions.
+    """Record whether logged decisions were right.
 
-    FILE is CSV or JSON Lines, or - for stdin, with the columns id, outcome (confirmed, corrected,
-    stopped or unchallenged) and, for a correction, label. If any row is wrong, none is recorded.
+    FILE is CSV or JSON Lines, or - for stdin, with the columns id or ref, outcome (confirmed,
+    corrected, stopped or unchallenged) and, for a correction, label. If any row is invalid, none is
+    recorded.
     """
     from edgefuse.field.log.feedback import read_outcomes, record_outcomes
 

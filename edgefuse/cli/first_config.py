@@ -34,7 +34,7 @@ _KINDS = {
     "logits": "logits  # check this: or probabilities, scores, or embedding with a `gallery:`",
     "detector": "detections",
     "birdnet": "logits  # BirdNET gives one for each species",
-    "location": "probabilities  # of meeting each species at a place, in a week from 1 to 48",
+    "location": "probabilities  # of meeting each species at a location, in a week from 1 to 48",
 }
 # BirdNET 2.4's two models say nothing of themselves but their numbers of inputs and of species.
 _BIRDNET: dict[tuple[int | None, ...], str] = {(144_000, 6522): "birdnet", (3, 6522): "location"}
@@ -110,7 +110,7 @@ def config_files(folder: Path, models: Sequence[Path], config_name: str) -> dict
         lines += [
             f"  {_quoted(name)}:",
             *(f"    {key}" for key in keys),
-            "    # place: [npu, gpu, cpu]",
+            "    # place: [npu, gpu, cpu]  # the back ends to try, in order",
             "",
         ]
     lines += ["# decision: {max_error: 0.02}  # by default it acts at 90% confidence", ""]

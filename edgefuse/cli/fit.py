@@ -13,7 +13,7 @@ from edgefuse.cli import options, show
 @click.argument("config")
 @click.argument("data", nargs=-1)
 @options.output
-@click.option("--from", "old", metavar="OLD", help="Keep this artifact's people and corrections.")
+@click.option("--from", "old", metavar="OLD", help="Keep OLD's enrolled people and corrections.")
 @click.option("--cache-dir", metavar="DIR", help="Keep models' outputs here, for the next fit.")
 @click.option("--embed-models", is_flag=True, help="Put the models inside the artifact.")
 @options.profile_file
@@ -26,7 +26,7 @@ def command(
     embed_models: bool,
     profile: str | None,
 ) -> None:
-    """Calibrate, fuse and bake an artifact.
+    """Calibrate and fuse the signals, and write an artifact.
 
     DATA holds labelled rows that no model was trained on: any number of .npz, CSV or JSON Lines
     files, folders and audit logs. Without any the artifact is uncalibrated, and never acts.

@@ -12,7 +12,7 @@ from edgefuse.cli import show
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.argument("models", nargs=-1, type=click.Path(path_type=Path))
 def command(folder: Path, models: tuple[Path, ...]) -> None:
-    """Write a starter config: for MODELS, or a copy of the example."""
+    """Write a first config for MODELS, or with none copy the example."""
     from edgefuse.cli.starter import write_starter
 
     config = write_starter(folder, models)

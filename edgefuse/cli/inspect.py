@@ -58,7 +58,7 @@ def summary_table(artifact: Artifact) -> Table:
     note = "Off by: the average gap between how sure it says it is and how often it is right."
     note += " Score: 1 with no miss and no false alarm (F1)." * multi_label
     headings = ["Signal", "Rows", "Score" if multi_label else "Right", "Confidence is off by"]
-    return Table("Before > after, on rows that were held back", headings, rows, note)
+    return Table("Before > after, on held-out rows", headings, rows, note)
 
 
 def _show_artifact(artifact: Artifact) -> None:
@@ -97,11 +97,11 @@ def _show_artifact(artifact: Artifact) -> None:
         ]
         for name, s in artifact.describe()["signals"].items()
     ]
-    note = "Weight is the share of its weight alone that a signal keeps when all are present."
+    note = "Weight: how much a signal counts when all are present. Alone, it counts 1."
     show.table(
         Table(
             "Signals",
-            ["Signal", "Kind", "Reads", "Model", "Place", "Weight"],
+            ["Signal", "Kind", "Reads", "Model", "Back end", "Weight"],
             rows,
             note,
             n_names=5,

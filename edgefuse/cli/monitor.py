@@ -17,10 +17,10 @@ from edgefuse.cli import options, show
     type=click.Choice(["5", "10"]),
     default="10",
     show_default=True,
-    help="Points of confidence in a band.",
+    help="The width of each band of confidence, in percentage points.",
 )
 def command(logs: tuple[str, ...], as_json: bool, report: str | None, band: str) -> None:
-    """Check that confidence and promises still hold. Exits 1 on drift or a broken sensor."""
+    """Check that confidence and limits still hold. Exits 1 on drift or a broken sensor."""
     options.keep_inputs([report], *logs)
     result = edgefuse.monitor(*logs, band=int(band))
     show.result(result, as_json, report)

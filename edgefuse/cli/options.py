@@ -16,7 +16,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 output = click.option(
     "-o", "--output", required=True, metavar="FILE", help="The artifact to write."
 )
-report = click.option("--report", metavar="FILE.html", help="Write one self-contained page.")
+report = click.option("--report", metavar="FILE.html", help="Write a report, as one HTML file.")
 plot = click.option("--plot", metavar="FILE", help="Draw the main figure as .png, .svg or .pdf.")
 profile_file = click.option(
     "--profile", metavar="FILE", help="Costs from `edgefuse profile -o FILE` on the target."
@@ -24,11 +24,13 @@ profile_file = click.option(
 watts_per_core = click.option(
     "--watts-per-core", type=float, help="Estimate energy from CPU time, where there is no meter."
 )
-shunt = click.option("--shunt-ohms", type=float, help="The shunt of an INA219 or INA226.")
+shunt = click.option(
+    "--shunt-ohms", type=float, help="The shunt resistor of an INA219 or INA226 power meter."
+)
 
 
 def _by_signal(_: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
-    """Read values of the form [SIGNAL=]VALUE. Places are a list."""
+    """Read values of the form [SIGNAL=]VALUE. --place takes a list."""
     found = {}
     for text in given:
         name, _equals, value = text.rpartition("=")
@@ -60,7 +62,7 @@ accelerators = together(
         multiple=True,
         callback=_libraries,
         metavar="PLACE=PATH",
-        help="A delegate or plugin to load.",
+        help="The delegate or plugin library to load for a back end.",
     ),
     click.option("--cache-dir", metavar="DIR", help="Where to keep compiled engines."),
 )
@@ -71,7 +73,7 @@ loading = together(
         multiple=True,
         callback=_by_signal,
         metavar="[SIGNAL=]A,B",
-        help="Where to try the models, such as gpu,cpu.",
+        help="The back ends to try for the models, in order, such as gpu,cpu.",
     ),
     click.option(
         "--threads",
@@ -89,7 +91,7 @@ loading = together(
     click.option(
         "--watch/--no-watch",
         default=True,
-        help="Compare the signals over time, to find a broken sensor.",
+        help="Detect faults over time, and set a broken sensor aside.",
     ),
     click.option(
         "--models/--no-models",
@@ -104,9 +106,9 @@ logging = together(
         type=float,
         default=512,
         show_default=True,
-        help="Past this size the oldest rows go.",
+        help="Past this size, the log's oldest rows are deleted.",
     ),
-    click.option("--log-max-days", type=float, help="Past this age rows go."),
+    click.option("--log-max-days", type=float, help="Delete the log's rows at this age."),
 )
 
 

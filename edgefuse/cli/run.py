@@ -25,7 +25,7 @@ _LONGEST_RECORDING_S = 1e8  # a larger time is a date
 @click.argument("data", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines even on a terminal.")
 @click.option(
-    "--table", metavar="FILE", help="Write what recordings hold: .csv, or .txt for Raven."
+    "--table", metavar="FILE", help="Write the detections in recordings: .csv, or .txt for Raven."
 )
 @live.sources
 @live.broker

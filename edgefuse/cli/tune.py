@@ -12,16 +12,16 @@ from edgefuse.cli import options, show
 @click.argument("config")
 @click.argument("data")
 @click.option(
-    "--max-worse", type=float, help="Take the cheapest within this share of the best loss."
+    "--max-worse", type=float, help="Take the cheapest config within this share of the best loss."
 )
 @click.option(
     "--max-changed",
     type=float,
-    help="Take the cheapest that changes at most this share of the answers. It needs no labels: "
-    "DATA may be a video or a folder of pictures.",
+    help="Take the cheapest config that changes at most this share of the answers. It needs no "
+    "labels: DATA may be a video or a folder of pictures.",
 )
-@click.option("--max-ms", type=float, help="The limit on a decision's 95th-percentile latency.")
-@click.option("--max-mj", type=float, help="The limit on a decision's mean energy.")
+@click.option("--max-ms", type=float, help="The budget for a decision's 95th-percentile latency.")
+@click.option("--max-mj", type=float, help="The budget for a decision's mean energy.")
 @click.option(
     "-o", "--output", metavar="FILE", help="The config to write; new models go beside it."
 )
@@ -34,7 +34,7 @@ from edgefuse.cli import options, show
 def command(
     config: str, data: str, output: str | None, plot: str | None, as_json: bool, **given: Any
 ) -> None:
-    """Make a config cheaper on this board: smaller and int8 models, signals and early exit."""
+    """Make a config cheaper on this board: smaller or int8 models, fewer signals, early exit."""
     options.keep_inputs([output, plot], config, data)
     with show.progress() as progress:
         result = edgefuse.tune(config, data, progress=progress, **given)

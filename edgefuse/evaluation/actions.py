@@ -148,7 +148,7 @@ def _limits(
     """Yield each limit's name and value, then masks of the answers it is on, and the errors."""
     truth, wrong = answers.truth, answers.acted_wrongly
     for name, own, limit in rule.miss_limits(classes):
-        what = repr(name) if name else "any real case"
+        what = repr(name) if name else "any positive"
         yield f"misses of {what}", limit, np.isin(truth.classes, own), answers.misdirected
     by_class = rule.max_error
     if isinstance(by_class, float):

@@ -146,5 +146,5 @@ def _notes(trial: Trial) -> Iterator[str]:
     if n_unlabelled := len(trial.rows) - trial.truth.n_rows():
         yield f"{n_unlabelled:,} rows have no label, and are not scored."
     if silent := trial.silent:
-        yield f"The rows have nothing for {listed(silent)}, so it goes without."
+        yield f"The rows have nothing for {listed(silent)}, which is taken as missing."
     yield from trial.notes

@@ -189,7 +189,7 @@ def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[in
     findings = (
         (is_enough and costs_more, "keep", "the rule's mean cost rises without it"),
         (caught in interest, "keep", catches),
-        (is_dearer, "keep", "without it, early exit runs dearer signals more often"),
+        (is_dearer, "keep", "without it, early exit runs costlier signals more often"),
         (may_go and costs_no_more, "cut", "the rule's mean cost is no higher without it"),
         (is_enough and low > 0 and loss > worth, "keep", "log loss rises without it"),
         (caught is not None, "keep", catches),

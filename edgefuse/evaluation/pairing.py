@@ -81,7 +81,7 @@ class Pair:
         yield from dict.fromkeys((*old.notes, *new.notes))
         for age, trial in (("old", old), ("new", new)):
             if trial.was_fitted_on:
-                yield f"The {age} artifact was fitted on these rows, which flatters it."
+                yield f"The {age} artifact was fitted on these rows, so its figures are too good."
             if silent := trial.silent:
                 yield f"The rows have nothing for the {age} artifact's {listed(silent)}."
 

@@ -89,7 +89,7 @@ def _try_place(check: DeviceCheck, place: Place, path: str) -> DeviceCheck:
         check,
         works=None,
         detail="found, but it takes only models compiled for it",
-        fix="To run one, give `doctor` an artifact that names it as this place's `model:`.",
+        fix="To run one, give `doctor` an artifact that names it as `model:` under `place`.",
     )
     fixes: dict[str, str] = {}  # by the reason for a failure
     for exact in candidates(place, check.format) if name else usual_places(place.use):

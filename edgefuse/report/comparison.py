@@ -65,7 +65,7 @@ class ComparisonReport(Report, Comparison):
         ]
         note = (
             f"Old is {self.old}, and new is {self.new}. Each change is new minus old on the same "
-            "rows, with its 95% interval. Log loss punishes sure mistakes; lower is better."
+            "rows, with its 95% interval. Log loss punishes confident mistakes; lower is better."
         )
         shown = f"New mistakes first. --json lists {len(self.changed):,}."
         return [
@@ -73,7 +73,7 @@ class ComparisonReport(Report, Comparison):
             Picture("Where it gains and loses", [self._figure], "Lines are 95% intervals."),
             _part_table("site", self.sites),
             _part_table("class", self.classes),
-            Table("Actions that changed", ["Where", "Really", "Old", "New"], changed, shown, 4),
+            Table("Actions that changed", ["Where", "True class", "Old", "New"], changed, shown, 4),
         ]
 
     def _figure(self) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from edgefuse.evaluation.result import Bin, Detection, Evaluation, Scores
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
 from edgefuse.report.tables import Table, percent
-from edgefuse.report.verdict import case_name
+from edgefuse.report.verdict import positive_name
 
 _BAR_WIDTH, _MOST_SIGNALS, _SIDE_IN = 30, 15, 3.4
 _LIMITS = (-2, 102)  # of an axis in percent
@@ -37,10 +37,10 @@ def reliability_figure(result: Evaluation, panels: Sequence[_Panel]) -> Any:
             points(axes, before.curve, ORANGE, "uncalibrated", has_bars=False)
         points(axes, after.curve, BLUE, "calibrated")
         axes.set_title(name[:34], parse_math=False)
-        axes.set(xlabel="Confidence claimed (%)", ylabel="Really right (%)")
+        axes.set(xlabel="Confidence claimed (%)", ylabel="Observed accuracy (%)")
         if result.is_binary:
-            axes.set_xlabel(f"Probability of {case_name(result)[:20]} (%)", parse_math=False)
-            axes.set_ylabel("Really so (%)")
+            axes.set_xlabel(f"Probability of {positive_name(result)[:20]} (%)", parse_math=False)
+            axes.set_ylabel("Observed share (%)")
         axes.legend()
     return figure
 
@@ -60,7 +60,7 @@ def detection_figure(name: str, found: Detection) -> Any:
         pr.plot(100 * found.sensitivity, 100 * found.ppv, "o", c=ORANGE)
     roc.set(title=f"ROC: area {found.auroc:.3f}", xlabel="False alarms (%)", ylabel="Found (%)")
     pr.set(title=f"Precision-recall: {found.average_precision:.3f}", xlim=_LIMITS, ylim=_LIMITS)
-    pr.set(xlabel="Found (%)", ylabel="Flags that are right (%)")
+    pr.set(xlabel="Found (%)", ylabel="Precision (%)")
     return figure
 
 

@@ -25,7 +25,7 @@ def diagnosis_tables(found: Diagnosis) -> list[Table]:
         for m in found.meters
     ]
     return [
-        Table("Places", ["Place", "Model", "Works", _DETAIL], places, n_names=4),
+        Table("Back ends", ["Back end", "Model", "Works", _DETAIL], places, n_names=4),
         Table("Power meters", ["Meter", "State", _DETAIL], meters, n_names=3),
     ]
 
@@ -39,7 +39,7 @@ def self_test_table(tested: SelfTest, path: str) -> Table:
         f"The self-test {'passed' if tested.passed else 'FAILED'}. Wrote {path}, to attach to a "
         "report: it holds no user or host name, folder, serial number or reading."
     )
-    return Table("Self-test", ["Place or meter", "Result", "Detail"], rows, note, n_names=3)
+    return Table("Self-test", ["Back end or meter", "Result", "Detail"], rows, note, n_names=3)
 
 
 def _told(detail: str, fix: str | None) -> str:

@@ -48,7 +48,7 @@ def findings(result: Monitoring) -> list[str]:
         for problem in dict.fromkeys(site.sensors.values())
     ]
     if lines:
-        advice = "Mend the sensor first." if broken else "Check the sensors."
+        advice = "Fix the sensor first." if broken else "Check the sensors."
         lines.append(f"{advice} `edgefuse recalibrate` then fits a correction from the log.")
     elif any(health.counts["checked"] for _, health in scopes):
         lines.append("No drift: the reviewed decisions are right about as often as they claim.")
@@ -67,7 +67,10 @@ def overview(result: Monitoring) -> Table:
         for name, health in _scopes(result)
     ]
     headings = ["Site", "State", "ECE", *(key.replace("_", " ").capitalize() for key in _COUNTS)]
-    note = "Checked rows are a fair sample. Volunteered ones are not, so they are shown apart."
+    note = (
+        "ECE is the average gap between confidence and accuracy. It uses only the checked "
+        "decisions, which are a fair sample; volunteered feedback is not."
+    )
     return Table("Sites", headings, rows, note, n_names=2)
 
 

@@ -21,27 +21,31 @@ _STATES = {
 }
 # By field: its heading, its format, and what it means.
 _ACTIONS = {
-    "caught": ("Sensitivity", ".1%", "real cases that are not cleared, but flagged or asked about"),
-    "escapes_per_1000": ("Escapes per 1,000", PER_1000, "real cases cleared with no person asked"),
-    "false_rejects_per_1000": ("False rejects per 1,000", PER_1000, "other rows flagged likewise"),
+    "caught": ("Sensitivity", ".1%", "positives that are flagged, or left to a person"),
+    "escapes_per_1000": ("Misses per 1,000", PER_1000, "positives cleared with no person asked"),
+    "false_rejects_per_1000": (
+        "False rejects per 1,000",
+        PER_1000,
+        "negatives flagged with no person asked",
+    ),
     "questions_per_1000": ("Questions per 1,000", PER_1000, "rows left to a person"),
 }
 _LABELS = {
-    "sensitivity": ("Recall", ".1%", "real cases that get the label"),
-    "specificity": ("Specificity", ".1%", "other rows that do not"),
-    "ppv": ("PPV", ".1%", "labels that are right"),
-    "npv": ("NPV", ".1%", "rows without the label that are no case"),
-    "auroc": ("AUROC", ".3f", "the chance that a real case scores above another row"),
+    "sensitivity": ("Recall", ".1%", "positives that get the label"),
+    "specificity": ("Specificity", ".1%", "negatives that do not"),
+    "ppv": ("PPV", ".1%", "rows with the label that are positive"),
+    "npv": ("NPV", ".1%", "rows without the label that are negative"),
+    "auroc": ("AUROC", ".3f", "the chance that a positive scores above a negative"),
 }
 _TALLIES = {
     "to_person": "Need a person",
     "wrong_rows": "Decided wrongly",
-    "escaped": "Real cases missed",
+    "escaped": "Positives missed",
 }
 
 
 def harm(own: Tally) -> float:
-    """Return the largest share of rows, or of real cases, that went wrong with no person asked."""
+    """Return the largest share of rows, or of positives, that went wrong with no person asked."""
     return max(own.worst.values())
 
 
@@ -76,9 +80,11 @@ def limit_table(result: Evaluation) -> Table:
 def detection_tables(result: Evaluation) -> list[Table]:
     """Return what becomes of each class that matters, and how good its label is."""
     each = _detections(result)
-    actions = _detection_table("What becomes of real cases", each, _ACTIONS)
+    actions = _detection_table("What becomes of the positives", each, _ACTIONS)
     actions.headings += ["Cleared up to", "Flagged from"]
-    actions.note += " The last two are cut-offs on its probability, while every sensor works."
+    actions.note += (
+        " The last two columns are cut-offs on the class's probability, while every sensor works."
+    )
     for name, row in zip(each, actions.rows, strict=True):
         cuts = result.cut_offs.get(name)
         row += ["never" if x is None else percent(x) for x in cuts] if cuts else ["-", "-"]
@@ -107,7 +113,9 @@ def confusion_table(result: Evaluation) -> Table:
         ]
         worst = sorted(cells, reverse=True)[:_MOST_IN_A_MATRIX]
         rows = [[names[i], names[j], f"{n:,}"] for n, i, j in worst]
-        return Table("The commonest confusions", ["Really", "Labelled", "Rows"], rows, n_names=2)
+        return Table(
+            "The commonest confusions", ["True class", "Labelled", "Rows"], rows, n_names=2
+        )
     width = len(counts) + any(row[-1] for row in counts)
     shades = [
         ["", *(_shade(n / max(sum(row), 1), i == j) for j, n in enumerate(row))]
@@ -119,10 +127,10 @@ def confusion_table(result: Evaluation) -> Table:
             if n_acted and i != j:
                 rows[i][j + 1] += f" ({n_acted:,} acted)"
     note = (
-        "Counts of these rows: for each true class, the labels that were given. A "
+        "For each true class, the number of rows that got each label. A "
         "mistake went to a person unless it is marked as acted on."
     )
-    return Table("Confusion matrix", ["Really", *names[:width]], rows, note, shades=shades)
+    return Table("Confusion matrix", ["True class", *names[:width]], rows, note, shades=shades)
 
 
 def _confusion_by_label(result: Evaluation) -> Table:
@@ -152,8 +160,8 @@ def mistake_table(result: Evaluation) -> Table:
             ]
         )
     note = (
-        "Those acted on come first; then the costliest, the escapes and the surest. Where only "
-        "some signals made the mistake, they are named."
+        "Those acted on come first; then the costliest, the misses and the most confident. Where "
+        "only some signals made the mistake, they are named."
     )
     return Table("The worst mistakes", ["Where", "Mistake", "Action"], rows, note, 2)
 
@@ -180,18 +188,18 @@ def sensor_table(result: Evaluation) -> Table:
     ]
     note = (
         f"Each fault was tried on {min(t.n_rows for t in states.values()):,} rows, as they would "
-        "arrive in use, so the figures include the time taken to notice it. A freeze was tried at "
-        "several stuck values: it shows their mean, a range that takes in all of them, and the "
-        "worst. A rarer value can do worse still. Noticed: the share of rows on which the sensor "
-        "was distrusted."
+        "arrive in use, so the figures include the time taken to detect it. A frozen sensor was "
+        "tried at several stuck values: shown are their mean, a range that covers them all, and "
+        "the worst. A rarer value can do worse still. Detected: the share of rows on which the "
+        "sensor was doubted or set aside."
     )
     note += " Only each sensor's worst fault is shown." * (len(result.sensors) > _FEW_SENSORS)
-    headings = ["Sensors", *_TALLIES.values(), "Wrongly, worst try", "Missed, worst try", "Noticed"]
+    headings = ["Sensors", *_TALLIES.values(), "Wrongly, at worst", "Missed, at worst", "Detected"]
     return Table("When a sensor is absent, or breaks", headings, rows, note)
 
 
 def _detections(result: Evaluation) -> dict[str, Detection]:
-    """Return the classes of interest, as one and then apart, then any others by their cases."""
+    """Return the classes of interest, as one and then apart, then any others by their positives."""
     each = dict(
         sorted(
             result.detection.items(), key=lambda x: (x[0] not in result.interest, -x[1].n_positive)
@@ -211,7 +219,7 @@ def _detection_table(
         ]
         for name, d in each.items()
     ]
-    headings = ["Class", "Real cases", *(name for name, _, _ in columns.values())]
+    headings = ["Class", "Positives", *(name for name, _, _ in columns.values())]
     note = " ".join(f"{name}: {meaning}." for name, _, meaning in columns.values())
     return Table(title, headings, rows, note)
 

@@ -17,8 +17,8 @@ def score_table(result: Evaluation) -> Table:
         if scores is not None
     ]
     note = (
-        "Log loss and Brier punish sure mistakes; lower is better. ECE and MCE are the average and "
-        "the widest gap between claimed and real. ± is half the 95% interval."
+        "Log loss and Brier punish confident mistakes; lower is better. ECE and MCE are the "
+        "average and the widest gap between confidence and accuracy. ± is half the 95% interval."
     )
     rows.append(["(fused)", *_scores(result.fused)])
     for name, part in (*result.sites.items(), *result.tasks.items()):
@@ -48,13 +48,18 @@ def class_table(result: Evaluation) -> Table:
 
 def lift_table(result: Evaluation) -> Table:
     rows = [
-        [name, x.verdict, x.reason + f"; it errs like {x.restates}" * bool(x.restates), _cost(x)]
+        [
+            name,
+            x.verdict,
+            x.reason + f"; its errors resemble {x.restates}'s" * bool(x.restates),
+            _cost(x),
+        ]
         for name, x in result.lift.items()
     ]
     note = (
         "A verdict holds while the other signals work; one that could be cut may be a useful "
-        "spare. A sensor can go only if every signal that reads it can. Here that is: "
-        f"{', '.join(result.spare_sensors) or 'no sensor'}."
+        "spare. A sensor can be removed only if every signal that reads it can be cut. "
+        f"Sensors that can be removed: {', '.join(result.spare_sensors) or 'none'}."
     )
     return Table("What each signal adds", ["Signal", "Verdict", "Why", "Costs"], rows, note, 4)
 

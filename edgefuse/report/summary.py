@@ -50,24 +50,24 @@ def _missed(result: Evaluation) -> Card:
     if outcome.escaped is None:
         shares = {name: c.missed_by_acting or 0 for name, c in result.classes.items()}
         name = max(shares, key=shares.__getitem__)
-        most = f". Most of all {name!r}: {percent(shares[name])}" * bool(shares[name])
+        most = f". Most often {name!r}: {percent(shares[name])}" * bool(shares[name])
         detail = f"of the rows are decided wrongly, with no person asked{most}"
         return Card("Missed", figure_cell(outcome, "wrong_rows"), detail)
     names = f" ({listed(result.interest)})" * (len(result.interest) in (1, 2))
-    detail = f"of real cases{names}, with no person asked"
+    detail = f"of positives{names}, with no person asked"
     return Card("Missed", figure_cell(outcome, "escaped"), detail)
 
 
 def _worst_site(result: Evaluation) -> Card:
     if len(result.sites) < 2:
-        return Card("Worst site", "-", "the rows do not come from several sites")
+        return Card("Worst site", "n/a", "as the rows do not come from several sites")
     sites = {name: part.outcome for name, part in result.sites.items()}
     name = max(sites, key=lambda name: harm(sites[name]) - sites[name].accuracy)
     own = sites[name]
     return Card(
         f"Worst site: {name}",
         figure_cell(own, "wrong_rows"),
-        f"of its {own.n_rows:,} rows are decided wrongly{_cases(own)}. "
+        f"of its {own.n_rows:,} rows are decided wrongly{_misses(own)}. "
         f"{percent(own.accuracy)} of its answers are right",
     )
 
@@ -75,19 +75,19 @@ def _worst_site(result: Evaluation) -> Card:
 def _worst_sensor(result: Evaluation) -> Card:
     _, *faults = sensor_states(result).items()
     if not faults:
-        return Card("Worst broken sensor", "-", "none could be tried")
+        return Card("Worst broken sensor", "n/a", "as no fault could be tried")
     name, own = max(faults, key=lambda fault: harm(fault[1]))
     worst = own.worst["wrong_rows"]
     return Card(
         f"Worst broken sensor: if {name}",
         figure_cell(own, "wrong_rows"),
         "of the rows are decided wrongly"
-        + f" ({percent(worst)} in the worst try)" * (worst > own.wrong_rows)
+        + f" ({percent(worst)} at worst)" * (worst > own.wrong_rows)
         + f", against {percent(result.outcome.wrong_rows)} now"
-        + _cases(own),
+        + _misses(own),
         "unsure" if harm(own) > harm(result.outcome) + _HARM else "",
     )
 
 
-def _cases(own: Tally) -> str:
-    return "" if own.escaped is None else f". {percent(own.escaped)} of real cases are missed"
+def _misses(own: Tally) -> str:
+    return "" if own.escaped is None else f". {percent(own.escaped)} of positives are missed"

@@ -58,14 +58,14 @@ class TuningReport(Report, Tuning):
             for name, own in self.settings.items()
             for s in own
         ]
-        harm = ["More loss"] if self.limit.max_worse else ["Answers changed", "Finds lost"]
+        harm = ["More loss"] if self.limit.max_worse else ["Answers changed", "Detections lost"]
         sections: list[Table | Picture] = [
-            Table("Models", ["Model", "Place", "p95 ms", "CPU ms", mj], settings, n_names=2),
+            Table("Models", ["Model", "Back end", "p95 ms", "CPU ms", mj], settings, n_names=2),
             Table(
                 "Cheaper forms",
                 ["Model", "Form", "Verdict", "ms", *harm, "At most"],
                 [self._attempt(attempt) for attempt in self.attempts],
-                "The last column allows for chance, and for rows that repeat each other.",
+                "At most: a bound that allows for chance, and for rows that repeat each other.",
                 n_names=3,
             ),
         ]

@@ -27,7 +27,7 @@ def findings(result: Evaluation) -> list[Finding]:
     lead = f"{percent(outcome.to_person)} of rows need a person. " + (
         f"{_figure(outcome, 'wrong_rows')} are decided wrongly with no person asked."
         if outcome.escaped is None
-        else f"{_figure(outcome, 'escaped')} of real cases are missed with no person asked, and "
+        else f"{_figure(outcome, 'escaped')} of positives are missed with no person asked, and "
         f"{percent(outcome.unlabelled)} if nobody answers."
     )
     if not found:
@@ -36,11 +36,11 @@ def findings(result: Evaluation) -> list[Finding]:
     return [*found, *(("good", line) for line in (lead, *_remarks(result)))]
 
 
-def case_name(result: Evaluation) -> str:
+def positive_name(result: Evaluation) -> str:
     """Name what is looked for, to follow "of"."""
     if result.multi_label:
         return "a label"
-    return repr(result.interest[0]) if len(result.interest) == 1 else "any case"
+    return repr(result.interest[0]) if len(result.interest) == 1 else "any positive"
 
 
 def limits_worst_first(result: Evaluation) -> list[Promise]:
@@ -61,13 +61,13 @@ def _about_the_rows(result: Evaluation) -> Iterator[Finding]:
     if result.fitted_on_these_rows:
         yield (
             "unsure",
-            "These rows include those that the system was fitted on, so every figure flatters it. "
+            "These rows include those that the system was fitted on, so every figure is too good. "
             "Test it on other rows.",
         )
     if not result.calibrated:
         yield (
             "unsure",
-            "The system is not calibrated: it has seen no right answers, and never acts.",
+            "The system is not calibrated: it has seen no labelled rows, and never acts.",
         )
     if (share := result.actions.shares["abstain"]) >= _MOST_ABSTAINED:
         yield "bad", f"It abstains on {percent(share)} of the rows: they lack usable readings."
@@ -91,12 +91,12 @@ def _about_the_rows(result: Evaluation) -> Iterator[Finding]:
 def _limits(result: Evaluation) -> Iterator[Finding]:
     """Yield the worst of the limits that are not shown to be met."""
     for p in [p for p in limits_worst_first(result) if p.verdict != "met"][:1]:
-        place = f" at {p.site!r}" * bool(p.site)
+        where = f" at {p.site!r}" * bool(p.site)
         figures = f"{p.name} come to {ranged(p.observed, p.interval)}, against {percent(p.limit)}"
         if p.broken:
-            yield "bad", f"A limit is exceeded{place}: {figures}."
+            yield "bad", f"A limit is exceeded{where}: {figures}."
         elif p.observed > p.limit:
-            yield "unsure", f"A limit is exceeded{place}, on too few rows to be sure: {figures}."
+            yield "unsure", f"A limit is exceeded{where}, on too few rows to be sure: {figures}."
         else:
             yield "unsure", f"There are too few rows to tell whether a limit is met: {figures}."
 
@@ -123,7 +123,7 @@ def _lost_classes(result: Evaluation) -> Iterator[Finding]:
         for name, c in result.classes.items()
         if c.n_rows >= _ENOUGH_OF_A_CLASS and (c.missed_by_acting or 0) > 0.5
     ]:
-        yield "bad", f"Most cases of {listed(lost, 8)} are missed, with no person asked."
+        yield "bad", f"Most rows of {listed(lost, 8)} are missed, with no person asked."
 
 
 def _confidence(result: Evaluation) -> Iterator[Finding]:
@@ -140,7 +140,7 @@ def _confidence(result: Evaluation) -> Iterator[Finding]:
     elif band := next((b for b in fused.curve if result.is_binary and b.is_too_sure), None):
         yield (
             "bad",
-            f"Confidence is too high: where it puts the chance of {case_name(result)} at "
+            f"Confidence is too high: where it puts the chance of {positive_name(result)} at "
             f"{percent(band.claimed)}, it is really {percent(band.observed)}.",
         )
     elif fused.n_rows < _ENOUGH_ROWS:
@@ -169,9 +169,9 @@ def _remarks(result: Evaluation) -> Iterator[str]:
         for name, c in result.classes.items()
         if c.n_rows >= _ENOUGH_OF_A_CLASS and (c.recall or 0) < bar
     ]:
-        yield f"Under half of the rows of {listed(weak, 8)} get their label unaided."
+        yield f"Under half of the rows of {listed(weak, 8)} get the right label."
     if result.multi_label:
-        yield "Each label is decided apart: a row may need a person for one, and miss another."
+        yield "Each label is decided separately: a row may need a person for one, and miss another."
     if result.reweighted:
         yield "The figures are for the mix of classes expected in use, and not that of these rows."
         lacking = [name for name, c in result.classes.items() if not c.n_rows]

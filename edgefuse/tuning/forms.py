@@ -105,7 +105,7 @@ def ladder_of(
 
 def _why_kept(spec: SignalSpec, model: Model) -> str | None:
     if any(place.model for place in spec.place):
-        return "one of its places has a build of its own, which would no longer match"
+        return "one of its back ends has a build of its own, which would no longer match"
     if model_format(spec.model or "") != "onnx":
         takes_pictures = any(own.spec.media == "picture" for own in model.preparers)
         return "only ONNX models are made cheaper" + f", so {_OPEN_EXPORT}" * takes_pictures

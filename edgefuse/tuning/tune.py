@@ -67,7 +67,7 @@ def tune(
         with workshop.opened(plain, {}) as start:
             workshop.run(start)
             workshop.notes += start.rows.notes
-            progress("trying each place", 0)
+            progress("trying each back end", 0)
             working = working_settings(uncalibrated(start.setup), overrides, workshop.notes)
             settings = tuner.timed(start, working)
             search = _Search(workshop, tuner, start, settings, made)

@@ -63,7 +63,8 @@ def test_a_bad_site_and_a_lost_class_do_not_hide_in_the_average(artifact):
     for name in ("s0", "s1", "s2"):
         data[name][:, 3] = data[name].min(axis=1) - 1
     result = edgefuse.evaluate(artifact, data, watch=False)
-    assert result.classes["c3"].recall == 0 and "'c3' get their label" in " ".join(result.verdict)
+    assert result.classes["c3"].recall == 0
+    assert "'c3' get the right label" in " ".join(result.verdict)
 
 
 def lift_rows(n_rows, seed):

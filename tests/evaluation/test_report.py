@@ -58,7 +58,7 @@ def test_a_line_fits_a_phone(browser, tmp_path):
     page.set_viewport_size({"width": 375, "height": 700})
     too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).length"
     assert page.locator("html, .scroll").evaluate_all(too_wide) == 0
-    for words in ("Sensitivity", "AUROC", "Escapes per 1,000", "second line", "camera is frozen"):
+    for words in ("Sensitivity", "AUROC", "Misses per 1,000", "second line", "camera is frozen"):
         assert words in page.inner_text("body")
 
 

@@ -202,7 +202,7 @@ def test_sensitivity_and_cut_offs_are_those_of_the_limit(config, make, name):
     assert cleared_up_to == approx(chance[acted & ~flagged].max(), rel=0.05)
     assert flagged_from <= chance[acted & flagged].min() + 0.001
     assert not (~acted & ((chance < cleared_up_to) | (chance > flagged_from))).any()
-    shown = table(result, "What becomes of real cases")[name]
+    shown = table(result, "What becomes of the positives")[name]
     assert shown["Sensitivity"].startswith(f"{1 - (acted & ~flagged)[is_case].mean():.1%}")
     assert flagged[is_case].mean() < 0.9 and shown["Cleared up to"].endswith("%")
 
@@ -223,7 +223,7 @@ def test_the_verdict_agrees_with_the_tables_on_public_problems(shared_data, name
     fitted = edgefuse.fit(folder / "fusion.yaml", folder / "fit.npz")
     result = edgefuse.evaluate(fitted, folder / "test.npz")
     working = table(result, "When a sensor is absent, or breaks")["all work"]
-    for heading in ("Need a person", "Real cases missed" if name != "birds" else "Decided wrongly"):
+    for heading in ("Need a person", "Positives missed" if name != "birds" else "Decided wrongly"):
         assert working[heading].partition(" ")[0] in result.verdict[0]
         assert working[heading] in [card.value for card in result.cards()]
     assert level(result) == "good" and len(table(result, "By class")) == len(result.classes)
