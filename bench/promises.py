@@ -8,7 +8,7 @@ import numpy as np
 import edgefuse
 from bench.common import table
 from edgefuse.field.sources.spec import EventSpec
-from edgefuse.field.sources.visit import Look, Visit
+from edgefuse.field.sources.visit import Candidate, Visit
 
 MAX_ERROR = 0.05
 CONFIG = {
@@ -80,7 +80,7 @@ def live_actions(artifact, rows, n_frames):
             visit.trigger("motion", True, True, 0.0)
             visit.open((), artifact.rules[""], 0.0)
         decision = runtime.decide({name: rows[name][row] for name in CONFIG["signals"]})
-        look = visit.offer(Look(decision, None, {}), 0.1 * (row % n_frames))
+        look = visit.offer(Candidate(decision, None, {}), 0.1 * (row % n_frames))
         acts.append(look is not None and look.decision.action == "act")
     return np.reshape(acts, (-1, n_frames))
 

@@ -122,7 +122,7 @@ def _picture_reading(config: Config, folder: Path) -> str:
 
 def _frames(video: Any) -> Iterator[np.ndarray]:
     source = SourceSpec(video=os.path.abspath(video), fps=_MOST_FPS)
-    camera = Camera(source, 0)
+    camera = Camera(source)
     try:
         for time_s, frame in captured(source):
             camera.show(frame, time_s)

@@ -211,13 +211,31 @@ def test_a_camera_tells_that_someone_left_while_the_motion_sensor_was_off(
     assert [len(visit(*then)) for then in ([], [(4, {})], [])] == [1, 0, 1]
 
 
-def test_someone_known_who_keeps_moving_costs_few_looks(artifact, tmp_path, monkeypatch):
-    runtime, looks = edgefuse.load(artifact), []
-    look = runtime.look
-    monkeypatch.setattr(runtime, "look", lambda *x, **keys: looks.append(x) or look(*x, **keys))
+def counting_decisions(runtime, monkeypatch):
+    calls, look = [], runtime.look
+    monkeypatch.setattr(runtime, "look", lambda *x, **keys: calls.append(x) or look(*x, **keys))
+    return calls
+
+
+@pytest.mark.parametrize("action", ["act", "ask"])
+def test_someone_who_keeps_moving_costs_few_decisions(
+    artifact, config, tmp_path, monkeypatch, action
+):
+    runtime = edgefuse.load(artifact if action == "act" else edgefuse.fit(config))
+    decisions = counting_decisions(runtime, monkeypatch)
     made = Rig(runtime, {"sources": CAMERA, "event": {"opens": "frame"}}, tmp_path, monkeypatch)
     records = [x for i in range(60) for x in made.show(scene({i % 16: MAN}))]
-    assert news(records) == [("act", "person")] and len(looks) < 25
+    assert len(decisions) < 25
+    assert news(records + made.wait(10)) == [(action, "person")]
+
+
+def test_a_reused_frame_costs_no_decision(artifact, tmp_path, monkeypatch):
+    runtime = edgefuse.load(artifact)
+    decisions = counting_decisions(runtime, monkeypatch)
+    made = Rig(runtime, {"sources": CAMERA}, tmp_path, monkeypatch)
+    records = [x for frame in video((2, {}), (1, {5: MAN})) for x in made.show(frame)]
+    assert [record["labels"] for record in records] == [[]] * 20 + [["person"]] * 10
+    assert len(decisions) == sum("reused" not in record for record in records) == 3
 
 
 @pytest.fixture

@@ -48,11 +48,12 @@ def take_readings(loop: Loop, topic: str, payload: bytes, at_s: float) -> None:
         for reading in sorted(parts, key=lambda one: one.endswith(QUALITY_SUFFIX)):
             for site in named or sites.common:
                 try:
-                    site.take(reading, reader.read(parts[reading]).get(reading), age_s, ref=ref)
+                    value = reader.read(parts[reading]).get(reading)
+                    site.readings.take(reading, value, age_s, ref=ref)
                 except DataError as error:
                     problems.append(error)
                     if not reading.endswith(QUALITY_SUFFIX):
-                        site.take(reading, None, ref=ref)
+                        site.readings.take(reading, None, ref=ref)
         if problems:
             raise problems[0]
         # A slow model must not fall ever further behind a camera that names its site.

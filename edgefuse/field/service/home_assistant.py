@@ -92,7 +92,7 @@ class HomeDevice:
     def show(self, record: Record) -> None:
         """Take a new record. It is an event unless it only carries on from the one before."""
         site, action = self.site, record["action"]
-        outcome = [site.occasion_s, *map(record.get, _OUTCOME_KEYS)]
+        outcome = [site.readings.occasion_s, *map(record.get, _OUTCOME_KEYS)]
         is_request = record.get("task", "") != site.roles.task
         is_event = outcome != self._outcome or is_request or site.spec.event
         self._record, self._outcome = record, outcome

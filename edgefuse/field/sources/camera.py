@@ -12,20 +12,26 @@ import numpy as np
 
 from edgefuse.errors import DataError, import_extra
 from edgefuse.field.sources.spec import SourceSpec
+from edgefuse.health.frozen import LONGEST_S, Run
 from edgefuse.media import Picture
 
 _MOST_CELLS_ACROSS = 240
 _PLANAR = ("yuv420p", "yuvj420p")
 # Changes in a cell's mean brightness or colour, of 255. A cell's own threshold is what a line one
 # pixel wide would make of `_LINE_CONTRAST`; a sensor's noise shrinks with the cell in the same way.
-_LINE_CONTRAST, _LEAST_CHANGE = 80, 10
+_LINE_CONTRAST = 80
+_LEAST_CHANGE = 10
 # Under this mean level above black, changes count for more, as they would at full brightness.
-_BLACK, _DIM_LEVEL = 16, 64
+_DIM_LEVEL = 64
+_BLACK = 16
 _NOISE_MEDIANS = 5  # but a change must be this many times the median, or night noise would be one
-_LARGE_SHARE, _MOTION_SHARE = 0.03, 0.003  # of the cells
+_LARGE_SHARE = 0.03  # of the cells: such a change is run even where the picture keeps moving
+_MOTION_SHARE = 0.003  # of the cells: such a change opens a visit
+_MOTION_SPAN_S = 0.5  # over which it is measured, or slow movement would never add up to it
+# A cell keeps moving if changes near it come this close together, in seconds and in cells.
 _RESTLESS_S, _RESTLESS_CELLS = 2.0, 8
-_MOTION_SPAN_S = 0.5
-_SHARE_OF_STEADY_TIME = 0.25
+_SHARE_OF_STEADY_TIME = 0.25  # outputs stand for this share of the time that the answer has
+_FROZEN_PERIOD_S = 1.0  # between the frames that are tested for a freeze, to save CPU time
 
 
 class Camera:
@@ -40,18 +46,21 @@ class Camera:
     ----------
     frame : the newest `av.VideoFrame`
     has_new_frame : whether the models have yet to see that frame
+    longest_reuse_s : for how long the outputs for one frame may stand
     """
 
-    def __init__(self, source: SourceSpec, longest_reuse_s: float) -> None:
+    def __init__(self, source: SourceSpec) -> None:
         self._source = source
         self._av = import_extra("av", "capture")
         self._reformatters: dict[str, Any] = defaultdict(
             self._av.video.reformatter.VideoReformatter
         )
         self._cv2 = import_extra("cv2", "capture")
-        self._change = _LEAST_CHANGE
-        self._longest_reuse_s = longest_reuse_s
-        self._motion_cells, self._motion_s = np.zeros(0, np.uint8), -math.inf
+        self._change = _LEAST_CHANGE  # over which a cell counts as changed
+        self.longest_reuse_s = 0.0
+        self._repeats = Run()
+        self._motion_cells = np.zeros(0, np.uint8)
+        self._motion_s = -math.inf
         self.clear()
 
     def clear(self) -> None:
@@ -62,7 +71,7 @@ class Camera:
         self._cells: np.ndarray | None = None
         self._run_cells = self._changed_s = self._restless_s = np.zeros(0)
 
-    def distrust(self) -> None:
+    def end_reuse(self) -> None:
         """Have the next frame run, whatever it shows."""
         self._run_s = -math.inf
 
@@ -88,14 +97,17 @@ class Camera:
 
         return Picture(whole[region], origin=(columns.start, rows.start)), kept
 
-    def digest(self) -> int:
-        """Return a number that changes with the least change in the scene."""
-        return zlib.crc32(self._grid().data)
+    def is_frozen(self) -> bool:
+        """Say whether the frames have been exactly the same for too long."""
+        is_soon = 0 <= self._time_s - self._repeats.last_s < _FROZEN_PERIOD_S
+        if self._repeats.length_s > LONGEST_S or not is_soon:
+            self._repeats = self._repeats.then(zlib.crc32(self._grid().data), self._time_s)
+        return self._repeats.length_s > LONGEST_S
 
     def is_unchanged(self) -> bool:
         """Say whether the outputs for the frame last run may stand for this one."""
         age_s = self._time_s - self._run_s
-        if not 0 <= age_s < self._longest_reuse_s - 1e-6:
+        if not 0 <= age_s < self.longest_reuse_s - 1e-6:
             return False
         if (difference := self._difference(self._run_cells)) is None:
             return False
@@ -111,7 +123,7 @@ class Camera:
 
     def has_changed(self) -> bool:
         """Say whether the scene differs from that last run, at most once in the time of a reuse."""
-        if 0 <= self._time_s - self._run_s < self._longest_reuse_s:
+        if 0 <= self._time_s - self._run_s < self.longest_reuse_s:
             return False
         difference = self._difference(self._run_cells)
         return difference is None or bool((difference > self._change).any())
@@ -119,11 +131,13 @@ class Camera:
     def note_run(self, answer: object) -> None:
         """Remember that the newest frame was run, and what came of it."""
         self.has_new_frame = False
-        if not self._longest_reuse_s:
+        if not self.longest_reuse_s:
             return
-        difference, now_s = self._difference(self._run_cells), self._time_s
+        now_s = self._time_s
+        difference = self._difference(self._run_cells)
         if difference is None or answer != self._answer:
-            self._answer, self._answer_s = answer, -math.inf if difference is None else now_s
+            self._answer = answer
+            self._answer_s = -math.inf if difference is None else now_s
             self._changed_s, self._restless_s = np.full((2, *self._grid().shape[1:]), -math.inf)
         elif (changed := difference > self._change).any():
             near = self._cv2.dilate(changed.view(np.uint8), None, iterations=_RESTLESS_CELLS) > 0
@@ -148,11 +162,12 @@ class Camera:
     def _grid(self) -> np.ndarray:
         """Return each cell's mean Y, U and V, uint8 (3, rows, columns)."""
         if self._cells is None:
-            frame, side = self.frame, 4
+            frame = self.frame
             if frame.format.name not in _PLANAR:
                 frame = self._converted(_PLANAR[0])
             planes = [self._in_view(plane) for plane in frame.planes]
             height, width = planes[0].shape
+            side = 4  # of a cell, in pixels
             while max(height, width) > side * _MOST_CELLS_ACROSS:
                 side *= 2
             rows, columns = max(height // side, 1), max(width // side, 1)

@@ -144,7 +144,7 @@ class _Device:
             self._restating_until_s = self.site.clock() + _RESTATING_S
             self.site.is_due = True
             if not self.is_quality:
-                self.site.take(self._name, None)
+                self.site.readings.take(self._name, None)
             if self.opens:
                 self.site.trigger(self._name, False)
 
@@ -163,7 +163,7 @@ class _Device:
         """Take a button's "". Even with `on_change`, its press then lasts as a message does."""
         if self._source.on_change and self._held and self._is_given:
             self._take(is_restated=True, is_state=False)
-            self.site.released.add(self._name)
+            self.site.readings.released.add(self._name)
             if self.opens:
                 self.site.trigger(self._name, False)
         self._is_button = True
@@ -191,7 +191,7 @@ class _Device:
             max_age_s = math.inf if is_watched else max_age_s or ON_CHANGE_MAX_AGE_S
         if is_reading := name in site.reader.fields.by_name:
             reading = site.reader.read({name: value}).get(name)
-            site.take(name, reading, max(site.clock() - at_s, 0), max_age_s, is_restated)
+            site.readings.take(name, reading, max(site.clock() - at_s, 0), max_age_s, is_restated)
         return is_reading
 
     def _read(self, payload: bytes) -> tuple[Any, Any]:

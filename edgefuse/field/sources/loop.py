@@ -27,7 +27,9 @@ from edgefuse.runtime.latest import DEFAULT_MAX_AGE_S
 from edgefuse.runtime.scheduler import clock_s
 
 Job = Callable[[], None]
-_IDLE_WAIT_S, _VISIT_WAIT_S, _CLOSING_S = 0.25, 0.02, 1.5
+_IDLE_WAIT_S = 0.25  # for input, before the sites get a turn without any
+_VISIT_WAIT_S = 0.02  # likewise, while a visit is open
+_CLOSING_S = 1.5  # for cameras and microphones to close
 _BYTES_PER_JOB = 4096  # the Python objects around a small message
 _FLOODED = "input is coming faster than it can be read, and some is lost."
 
@@ -94,7 +96,8 @@ class Loop:
 
     def run(self) -> None:
         """Decide until `stop`, or until the recordings end if there is no camera or microphone."""
-        stopping, playback = threading.Event(), self._playback
+        stopping = threading.Event()
+        playback = self._playback
         followers = [
             threading.Thread(target=self._follow, args=(*own, stopping), daemon=True)
             for own in self._sources
@@ -125,7 +128,7 @@ class Loop:
             for follower in followers:  # so that each closes its device before Python exits
                 follower.join(max(end_s - time.monotonic(), 0))
         for site in self.sites.listed:
-            site.finish()
+            site.close_visit()
         if self._refusal is not None:
             raise ConfigError(self._refusal)
 
@@ -185,22 +188,24 @@ class Loop:
         self.runtime = runtime
 
     def _site(self, name: str, spec: SiteSpec, reuses: bool) -> Site:
-        timer: Callable[[], float | None] = time.time if spec.sources else lambda: None
+        record_clock: Callable[[], float | None] = time.time if spec.sources else lambda: None
         if any(source.is_recording for source in spec.sources.values()):
-            timer = lambda: self._played_s  # noqa: E731
-        runtime, shared = self.runtime, (self.recorder, self.clock, timer, reuses, self.every_s)
-        return Site(name or runtime.site, spec, runtime, *shared)
+            record_clock = lambda: self._played_s  # noqa: E731
+        name = name or self.runtime.site
+        return Site(
+            name, spec, self.runtime, self.recorder, self.clock, record_clock, reuses, self.every_s
+        )
 
     def _work(self, until_s: float) -> None:
         """Wait for a job, and do it and all that have come by then."""
-        sites, jobs = self.sites.listed, self._jobs
+        sites = self.sites.listed
         has_visit = any(site.visit.is_open for site in sites)
         wait_s = min(until_s - self.clock(), _VISIT_WAIT_S if has_visit else _IDLE_WAIT_S)
         with suppress(queue.Empty):
-            waiting = [jobs.get(timeout=max(wait_s, 0))]
-            waiting += [jobs.get() for _ in range(jobs.qsize())]
+            waiting = [self._jobs.get(timeout=max(wait_s, 0))]
+            waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
             for site in sites:
-                site.expire()
+                site.tend_visit()
             for job in waiting:
                 if not self._is_stopped:
                     with self.recorder:

@@ -39,7 +39,7 @@ class Playback:
         until_s = self.next_s + _INSTANT_S
         while self.next_s <= until_s:
             site, job = self._next
-            site.expire()
+            site.tend_visit()
             with site.recorder:
                 job()
             self._advance()

@@ -1,7 +1,7 @@
 """Who and what is at a site, so that each is reported once however long it stays.
 
-Boxes are matched from one look to the next by their overlap, greedily. A box that matches none
-takes the place of any that is missed, so only a rise in their number can make one new.
+Boxes are matched from one decision to the next by their overlap, greedily. A box that matches none
+stands for any that is missed, so only a rise in their number can make one new.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Visitor:
     ----------
     is_clear : whether the box is evidence enough of a further one of its class
     is_first : whether it is the best box of one of the decision's labels
-    missed_s : since when looks have not shown it
+    missed_s : since when decisions have not shown it
     """
 
     name: str
@@ -47,7 +47,7 @@ class Presence:
         self._empty = empty
 
     def see(self, decision: Decision | None, now_s: float) -> None:
-        """Take a look, or None if nothing is in sight."""
+        """Take a decision, or None if nothing is in sight."""
         self.drop_gone(now_s)
         found = _visitors_in(decision) if decision and decision.action != "abstain" else []
         found = [x for x in found if x.name not in self._empty]
@@ -72,7 +72,7 @@ class Presence:
         return {x.name for x in self.visitors if x.reported >= reported}
 
     def new(self, reported: int) -> list[Visitor]:
-        """Return those in the last look that have yet to be reported so."""
+        """Return those in the last decision that have yet to be reported so."""
         known = self.names(reported)
         in_sight = [x for x in self.visitors if x.missed_s == math.inf and x.reported < reported]
         return [x for x in in_sight if x.is_clear or (x.is_first and x.name not in known)]

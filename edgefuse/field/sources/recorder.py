@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edgefuse.errors import EdgefuseError, import_extra
-from edgefuse.field.sources.visit import Look
+from edgefuse.field.sources.visit import Candidate
 from edgefuse.media import Needs, Picture, Sound
-from edgefuse.runtime import Runtime
+from edgefuse.runtime import Decision, Runtime
 
 if TYPE_CHECKING:
     from edgefuse.field.review.store import MediaStore
@@ -63,14 +63,14 @@ class Recorder:
             _logger.warning("%s is missing: %s.", where, why)
         self.on_problem(site, source, why)
 
-    def record(self, runtime: Runtime, look: Look, more: Record) -> None:
+    def record(self, runtime: Runtime, candidate: Candidate, more: Record) -> None:
         """Log a decision, store the pictures and sounds behind it if it asks, and pass it on."""
-        decision = look.decision
+        decision = candidate.decision
         runtime.record(decision)
-        for name, needs in runtime.media.items():
-            if decision.action == "ask":
-                self.keep(decision.id, name, look.media.get(name), needs)
-        self.emit_record(look, more)
+        if decision.action == "ask":
+            for name, needs in runtime.media.items():
+                self.keep(decision.id, name, candidate.media.get(name), needs)
+        self.emit_record(decision, candidate.time_s, more)
 
     def keep(self, decision_id: int | None, name: str, reading: Any, needs: Needs) -> None:
         """Store the picture or sound behind a question, if there is a store."""
@@ -83,11 +83,11 @@ class Recorder:
                 cause = getattr(error, "strerror", error)
                 self.store_problem = f"a picture or sound cannot be kept: {cause}"
 
-    def emit_record(self, look: Look, more: Record) -> None:
+    def emit_record(self, decision: Decision, time_s: float | None, more: Record) -> None:
         """Pass on a decision's record, with `more` keys. Nothing is logged or stored."""
-        record = look.decision.to_dict(self._boxes)
-        if look.time_s is not None:
-            record["time"] = round(look.time_s, 6)
+        record = decision.to_dict(self._boxes)
+        if time_s is not None:
+            record["time"] = round(time_s, 6)
         self.emit(record | more)
 
 

@@ -1,4 +1,4 @@
-"""The places that one loop decides for."""
+"""The sites that one loop decides for."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class Sites:
         self.listed = self.common = [make(name, spec) for name, spec in specs.items()]
         first = self.listed[0]
         if first.name and not first.spec.sources:  # what names it is not for others to borrow
-            first.common = make("", SiteSpec())
-            self.common = [first.common]
+            self.common = [make("", SiteSpec())]
+            first.readings.common = self.common[0].readings
 
     def __iter__(self) -> Iterator[Site]:
         return iter({*self.listed, *self.common, *self._named.values()})
@@ -45,10 +45,10 @@ class Sites:
             valid = choices(name, [site.name for site in listed if site.name])
             raise DataError(f"name a site of the sources file, or the one of --site. {valid}")
         site = named[name] = named.pop(name) if name in named else self._make(name, SiteSpec())
-        site.common = self.common[0]
+        site.readings.common = self.common[0].readings
         site.named_s = site.clock()
-        if not first.name:  # while only one is named, the other messages are from that place
-            first.common = site if len(named) == 1 else None
+        if not first.name:  # while only one is named, the other messages are from that site
+            first.readings.common = site.readings if len(named) == 1 else None
         if len(named) > MAX_SITES:
             del named[next(iter(named))]  # the one that has been silent for longest
         return site
