@@ -9,7 +9,8 @@ from scipy.stats import binom
 import edgefuse
 from bench.common import logits_problem, table
 from bench.promises import fitted
-from edgefuse.fitting.certify import Sample, lowest_threshold
+from edgefuse.fitting.rules.cut_offs import lowest_threshold
+from edgefuse.fitting.rules.sample_size import Sample
 
 MAX_ERROR = 0.05
 COSTS = {"ask": 1, "mistakes": {"defect": {"good": 500}, "good": {"defect": 2}}}

@@ -323,7 +323,7 @@ def recalibrate(
     from edgefuse.artifact import Artifact
     from edgefuse.data import read_data
     from edgefuse.fitting import correction
-    from edgefuse.fitting.gathering import joined
+    from edgefuse.fitting.joining import joined
     from edgefuse.fitting.rows import Rows
 
     read, (files, logs) = Artifact.read(artifact), _sources(data, more, complete=False)

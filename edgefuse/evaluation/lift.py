@@ -14,7 +14,7 @@ from edgefuse.evaluation.answers import Answers, split_by, sum_by_class
 from edgefuse.evaluation.intervals import is_clearly_over
 from edgefuse.evaluation.result import Lift, SignalScores
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fitting.costs import RunCosts
+from edgefuse.fitting.model_costs import RunCosts
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.graph import models_of
 

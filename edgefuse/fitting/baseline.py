@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgefuse.config.spec import Config
-from edgefuse.fitting.enrichment import enrichment
+from edgefuse.fitting.prior import enrichment
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs

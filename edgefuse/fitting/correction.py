@@ -14,7 +14,6 @@ import numpy as np
 from edgefuse import metrics
 from edgefuse.artifact import Artifact, Correction
 from edgefuse.errors import ArtifactError
-from edgefuse.fitting.enrichment import enrichment
 from edgefuse.fitting.estimator.loss import LogLoss
 from edgefuse.fitting.estimator.regression import (
     MOST_MATRIX_CLASSES,
@@ -22,9 +21,11 @@ from edgefuse.fitting.estimator.regression import (
     centring,
     constant_inputs,
 )
+from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.identity.strangers import with_strangers
-from edgefuse.fitting.rows import HeldOut, Rows
-from edgefuse.fitting.rules import fit_rules, has_one_class
+from edgefuse.fitting.prior import enrichment
+from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules.build import fit_rules, has_one_class
 from edgefuse.fitting.selection import is_better
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.softmax import YES, as_heads, capped, softmax

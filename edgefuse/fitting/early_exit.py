@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from edgefuse.config.spec import Config
-from edgefuse.fitting.costs import RunCosts
-from edgefuse.fitting.rows import HeldOut
+from edgefuse.fitting.held_out import HeldOut
+from edgefuse.fitting.model_costs import RunCosts
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.policy import Policy

@@ -9,11 +9,11 @@ import numpy as np
 
 from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.errors import ConfigError
+from edgefuse.fitting.prior import declared_log_prior
 from edgefuse.fusion.classes import comparing, placement, subsets_for
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.maps import SignalMap
-from edgefuse.fusion.softmax import log_softmax
 from edgefuse.fusion.stack import Term
 
 FACE_ZERO = 1e-9  # keeps a probability of 0 from being infinite in log-odds
@@ -140,17 +140,6 @@ def describe(
         _describe(config, s, name, widths[s], galleries.get(name), index)
         for s, name in enumerate(config.signals)
     ]
-
-
-def declared_log_prior(
-    prior: str | dict[str, float] | Sequence[float], names: Sequence[str], as_odds: bool = False
-) -> np.ndarray:
-    """Return a declared prior as logarithms, or as log-odds: float32 in the order of `names`."""
-    if isinstance(prior, dict):
-        prior = [prior[name] for name in names]
-    shares = np.full(len(names), 0.5) if isinstance(prior, str) else np.array(prior)
-    logs = np.log(shares / (1 - shares)) if as_odds else log_softmax(np.log(shares))
-    return logs.astype(np.float32)
 
 
 def _describe(

@@ -13,11 +13,11 @@ from edgefuse.artifact import SummaryRow
 from edgefuse.config.spec import Config, FusionSpec, SignalSpec
 from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError
-from edgefuse.fitting.enrichment import enrichment
 from edgefuse.fitting.estimator.fuse import FusionFit
 from edgefuse.fitting.face_value import uncalibrated_fuser
+from edgefuse.fitting.prior import enrichment
 from edgefuse.fitting.rows import Rows
-from edgefuse.fitting.rules import has_one_class
+from edgefuse.fitting.rules.build import has_one_class
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.outputs import Outputs

@@ -24,16 +24,23 @@ from edgefuse.fitting.baseline import (
     overlooked_shares,
 )
 from edgefuse.fitting.correction import refitted_corrections
-from edgefuse.fitting.costs import RunCosts
 from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.estimator.fuse import FusionFit, fit_fusion
 from edgefuse.fitting.estimator.history import DEFAULT_HALF_LIFE_S, with_history
 from edgefuse.fitting.face_value import describe, uncalibrated_fuser
-from edgefuse.fitting.gathering import Recorded, as_in_the_field, joined
 from edgefuse.fitting.health import fit_health
+from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.identity.strangers import with_strangers
-from edgefuse.fitting.rows import HeldOut, Rows
-from edgefuse.fitting.rules import check_rules, fit_rules, has_one_class, plain_rule, task_specs
+from edgefuse.fitting.joining import Recorded, as_in_the_field, joined
+from edgefuse.fitting.model_costs import RunCosts
+from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules.build import (
+    check_rules,
+    fit_rules,
+    has_one_class,
+    plain_rule,
+    task_specs,
+)
 from edgefuse.fitting.setup import Setup, open_setup
 from edgefuse.fusion.policy import Policy
 from edgefuse.models.places import check_places

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 
 from edgefuse.data import Dataset
 from edgefuse.errors import DataError
 from edgefuse.fitting.runs import find_runs
-from edgefuse.fusion.early_exit import ExitPlan
-from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs, join_rows
-from edgefuse.fusion.policy import Judgement, Policy
 
 N_FOLDS = 5
 _MANY_CLASSES = 4000  # past this, a step takes fewer rows than it would like, to bound its memory
@@ -180,6 +176,16 @@ class Rows:
         return is_current if is_current.any() else self.is_real
 
     @cached_property
+    def by_site(self) -> dict[str, np.ndarray]:
+        """The row indexes of each named site; nothing if all the rows are from one."""
+        if self.site is None:
+            return {}
+        names, index, counts = np.unique(self.site, return_inverse=True, return_counts=True)
+        parts = np.split(np.argsort(index, kind="stable"), counts.cumsum())
+        pairs = zip(names.tolist(), parts, strict=False)
+        return {name: rows for name, rows in pairs if name and len(names) > 1}
+
+    @cached_property
     def folds(self) -> np.ndarray:
         """Int (rows,): a new division into folds. Clusters stay whole, or else it is stratified."""
         if self.cluster is not None and np.ptp(self.cluster):
@@ -210,57 +216,6 @@ class Rows:
         weights = self.weights[kept] / chance[kept]
         weights *= self.weights.mean() / weights.mean()
         return replace(self.take(kept), weights=weights.astype(np.float32))
-
-
-class HeldOut(NamedTuple):
-    """Cross-validated predictions: each of `rows` is scored by the fuser that went without it."""
-
-    rows: Rows
-    fusers: Sequence[Fuser]
-
-    @classmethod
-    def of(cls, rows: Rows, folds: Sequence[np.ndarray], fusers: Sequence[Fuser]) -> HeldOut:
-        """`folds` holds the row indexes that each fuser went without."""
-        fold = np.full(len(rows), -1)
-        for i, own in enumerate(folds):
-            fold[own] = i
-        return cls(replace(rows, fold=fold).take(fold >= 0), fusers)
-
-    def take(self, rows: np.ndarray) -> HeldOut:
-        return HeldOut(self.rows.take(rows), self.fusers)
-
-    def at_most(self, n_rows: int) -> HeldOut:
-        return self.take(random_sample(len(self.rows), n_rows, seed=3))
-
-    def scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        """Like `Fuser.scores`, for these rows' outputs with any signals hidden."""
-        scores = np.empty((outputs.n_rows, self.fusers[0].n_classes), np.float32, order="F")
-        used = np.empty((outputs.n_rows, len(outputs.values)), bool)
-        for i, fuser in enumerate(self.fusers):
-            rows = np.flatnonzero(self.rows.fold == i)
-            scores[rows], used[rows] = fuser.scores(outputs.take(rows))
-        return scores, used
-
-    def available(self) -> np.ndarray:
-        """Return bool (rows, signals): the signals that gave evidence, or could have."""
-        used = self.scores(self.rows.outputs)[1]
-        return used if self.rows.skipped is None else used | self.rows.skipped
-
-    def judged(
-        self, policy: Policy, outputs: Outputs, plan: ExitPlan | None
-    ) -> tuple[np.ndarray, Judgement]:
-        """Return the log-odds, and what the policy makes of them, as under early exit."""
-        scores, used = self.scores(outputs)
-        available = used if self.rows.skipped is None else used | self.rows.skipped
-        if plan is not None:
-
-            def score(signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-                scores, used = self.scores(outputs.only(signals))
-                return scores, policy.limits(outputs.trust(used)).is_enough
-
-            outputs = outputs.only(~plan.skipped(outputs.n_rows, len(outputs.values), score))
-            scores, used = self.scores(outputs)
-        return scores, policy.limits(outputs.trust(used), available).judge(scores)
 
 
 def spans_classes(cluster: np.ndarray | None, labels: np.ndarray, least: int = 2) -> bool:
@@ -295,27 +250,3 @@ def rows_within(n_values: int, n_classes: int, least: int) -> int:
 def random_sample(n_rows: int, most: int, seed: int) -> np.ndarray:
     """Return bool (rows,) that marks about `most` of them at random, or all if they are fewer."""
     return np.random.default_rng(seed).random(n_rows) * n_rows < most
-
-
-def smoothed_log_prior(rows: Rows, n_classes: int) -> np.ndarray:
-    """Return log class frequencies (classes,); with several labels, each one's log-odds.
-
-    They are shrunk by the likeliest Dirichlet prior (empirical Bayes): towards even shares, or with
-    several labels towards the rate of them all.
-    """
-    from scipy.special import gammaln
-
-    if rows.multi_label:
-        counts = np.stack([rows.weights @ (rows.labels == answer) for answer in (0, 1)], axis=1)
-        usual = (counts.sum(axis=0, dtype=float) + 0.5) / (counts.sum() + 1) * 4
-    else:
-        counts = np.bincount(rows.labels, rows.weights, n_classes)[None]
-        usual = np.ones(n_classes)
-
-    def log_beta(x: np.ndarray) -> np.ndarray:
-        return gammaln(x).sum(axis=-1) - gammaln(x.sum(axis=-1))
-
-    tried = 0.5 * 3.0 ** np.arange(8)[:, None, None] * usual
-    counts = counts + tried[(log_beta(counts + tried) - log_beta(tried)).sum(axis=1).argmax()]
-    shares = counts[:, 1] / counts[:, 0] if rows.multi_label else counts[0] / counts.sum()
-    return np.log(shares).astype(np.float32)

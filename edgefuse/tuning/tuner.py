@@ -11,7 +11,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.errors import ConfigError, DataError
-from edgefuse.fitting.costs import RunCosts
+from edgefuse.fitting.model_costs import RunCosts
 from edgefuse.fitting.pipeline import uncalibrated
 from edgefuse.profiling.loops import decision_loop
 from edgefuse.profiling.rig import ENOUGH_CALLS

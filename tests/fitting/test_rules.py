@@ -6,7 +6,8 @@ import yaml
 
 import edgefuse
 from bench import rules as simulated
-from edgefuse.fitting.certify import Sample, highest_guard, lowest_threshold, rows_needed
+from edgefuse.fitting.rules.cut_offs import highest_guard, lowest_threshold, rows_needed
+from edgefuse.fitting.rules.sample_size import Sample
 from edgefuse.fusion.rule import NEVER
 from tests.helpers import one_signal, problem, row_of, runtime_of
 

@@ -26,8 +26,10 @@ from edgefuse.fitting.estimator.loss import LogLoss
 from edgefuse.fitting.estimator.pooling import PlainFit, fit_trust
 from edgefuse.fitting.estimator.regression import Regression, constant_inputs
 from edgefuse.fitting.estimator.tables import fit_table
-from edgefuse.fitting.face_value import UnfittedSignal, declared_log_prior
-from edgefuse.fitting.rows import HeldOut, Rows, smoothed_log_prior
+from edgefuse.fitting.face_value import UnfittedSignal
+from edgefuse.fitting.held_out import HeldOut
+from edgefuse.fitting.prior import declared_log_prior, smoothed_log_prior
+from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.selection import is_better
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.maps import SignalMap

@@ -10,7 +10,8 @@ from edgefuse.config.spec import Config
 from edgefuse.errors import DataError
 from edgefuse.fitting.estimator.loss import LogLoss
 from edgefuse.fitting.estimator.regression import Regression, constant_inputs
-from edgefuse.fitting.rows import HeldOut, Rows
+from edgefuse.fitting.held_out import HeldOut
+from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.history import History
 from edgefuse.runtime.readings import UNNAMED, Names, split

@@ -19,7 +19,9 @@ from edgefuse.fitting.estimator.regression import (
     minimise,
 )
 from edgefuse.fitting.face_value import build_fuser
-from edgefuse.fitting.rows import HeldOut, Rows, rows_within, smoothed_log_prior
+from edgefuse.fitting.held_out import HeldOut
+from edgefuse.fitting.prior import smoothed_log_prior
+from edgefuse.fitting.rows import Rows, rows_within
 from edgefuse.fitting.selection import is_better
 from edgefuse.fusion.arrays import blocks
 from edgefuse.fusion.fuser import Fuser

@@ -1,4 +1,4 @@
-"""What `max_error` and `max_miss` promise, as one limit on one rate each."""
+"""`max_error` and `max_miss`, as a list of limits on one rate each."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse.config.spec import Config, DecisionSpec
+from edgefuse.fusion.rule import NEVER
 from edgefuse.fusion.softmax import NO, YES
 
 
 @dataclass(frozen=True)
-class Promise:
+class Limit:
     """A limit on the mistakes that concern some `classes` of one `head`.
 
-    `max_error` limits the share of actions on those classes that are wrong, and is kept by a
-    threshold. `max_miss` limits the share of their true cases that are acted on as none of them,
-    and is kept by a guard. The methods take labels and truths as int (rows, heads), -1 for none.
+    `max_error` limits the share of actions on those classes that are wrong, and is met by a
+    threshold. `max_miss` limits the share of their positives that are acted on as none of them,
+    and is met by a guard. The methods take labels and truths as int (rows, heads), -1 for none.
 
     Attributes
     ----------
@@ -24,7 +25,7 @@ class Promise:
     """
 
     key: str
-    limit: float
+    max_rate: float
     head: int
     classes: tuple[int, ...]
     name: str
@@ -33,6 +34,11 @@ class Promise:
     @property
     def is_miss(self) -> bool:
         return self.key == "max_miss"
+
+    @property
+    def always_asking(self) -> float:
+        """The guard or threshold that meets it by never acting."""
+        return 0.0 if self.is_miss else NEVER
 
     def includes(self, labels: np.ndarray) -> np.ndarray:
         """Return bool (rows,): where the label is one of its classes."""
@@ -46,31 +52,33 @@ class Promise:
         return self.includes(acted_on) & (truth[:, self.head] >= 0), label != truth[:, self.head]
 
 
-def promises_of(config: Config, spec: DecisionSpec) -> list[Promise]:
-    """Return a rule's promises, those about misses first.
+def limits_of(config: Config, spec: DecisionSpec) -> list[Limit]:
+    """Return a rule's limits, those about misses first.
 
     With `multi_label`, a class's yeses and noes are limited apart. Counted together, a rare class's
     many easy noes would hide any number of wrong yeses.
     """
     index = {name: k for k, name in enumerate(config.classes)}
-    promises = []
-    for name, own, limit in spec.miss_limits(config.classes):
-        head, own = (own[0], [YES]) if config.multi_label else (0, own)
-        promises.append(Promise("max_miss", limit, head, tuple(own), name))
-    for name, limit in error_limits(spec).items():
+    limits = []
+    for name, own, max_rate in spec.miss_limits(config.classes):
+        if config.multi_label:
+            limits.append(Limit("max_miss", max_rate, own[0], (YES,), name))
+        else:
+            limits.append(Limit("max_miss", max_rate, 0, tuple(own), name))
+    for name, max_rate in max_errors(spec).items():
         classes = (index[name],) if name else tuple(index.values())
         if config.multi_label:
-            promises += [
-                Promise("max_error", limit, k, (own,), config.classes[k], answer)
+            limits += [
+                Limit("max_error", max_rate, k, (own,), config.classes[k], answer)
                 for k in classes
                 for own, answer in ((NO, "no"), (YES, "yes"))
             ]
         else:
-            promises.append(Promise("max_error", limit, 0, classes, name))
-    return promises
+            limits.append(Limit("max_error", max_rate, 0, classes, name))
+    return limits
 
 
-def error_limits(spec: DecisionSpec) -> dict[str, float]:
+def max_errors(spec: DecisionSpec) -> dict[str, float]:
     """Return `max_error` by class; "" stands for all."""
     if isinstance(spec.max_error, dict):
         return spec.max_error

@@ -10,8 +10,9 @@ import edgefuse
 from bench import promises as simulated
 from bench.rules import COSTS
 from edgefuse.cli.starter import EXAMPLE
-from edgefuse.fitting.certify import Sample, lowest_threshold
 from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules.cut_offs import lowest_threshold
+from edgefuse.fitting.rules.sample_size import Sample
 from edgefuse.fusion.outputs import Outputs
 from tests.helpers import loss_on, one_signal, problem, runtime_of, softmax
 

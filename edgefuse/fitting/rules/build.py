@@ -11,9 +11,10 @@ from edgefuse.config.checks import check_under_cap
 from edgefuse.config.spec import NORMAL_NAMES, NORMAL_SHARE, Config, DecisionSpec
 from edgefuse.data.dataset import listed
 from edgefuse.errors import ConfigError
-from edgefuse.fitting.certification import certified_rule
+from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.identity.strangers import guarding_identities
-from edgefuse.fitting.rows import HeldOut, Rows
+from edgefuse.fitting.rows import Rows
+from edgefuse.fitting.rules.validation import validated_rule
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.rule import DEFAULT_THRESHOLD, NEVER, Rule, head_shape
@@ -22,8 +23,8 @@ from edgefuse.fusion.spread import CLEAR_EVIDENCE
 
 _DOMINANT = 2 / 3  # a prior from which one class can hide the others
 _MOST_GUARDED = 32  # among more rare classes, noise would favour one of them on nearly every row
-_ASKED_BY_CHANCE = 0.05  # the share of rows that many classes which no row has may make questions
-_MOST_VALUES = 2_000_000  # rows times classes, to certify on
+_ASKED_BY_CHANCE = 0.05  # of rows, may ask because noise favours a class with no positives
+_MOST_VALUES = 2_000_000  # rows times classes, to validate on
 
 
 def task_specs(config: Config) -> dict[str, DecisionSpec]:
@@ -83,15 +84,15 @@ def plain_rule(config: Config, spec: DecisionSpec, prior: np.ndarray) -> Rule:
 def fit_rules(
     config: Config, fuser: Fuser, held: HeldOut, plan: ExitPlan | None = None
 ) -> tuple[dict[str, Rule], list[str]]:
-    """Return each task's rule, and warnings about promises that the rows cannot support."""
+    """Return each task's rule, and warnings about limits that the rows cannot show to hold."""
     rules = {}
     warnings = []
     real = held.take(held.rows.is_real)
     for task, spec in task_specs(_with_normal_class(config, fuser.prior)).items():
         rule = guarding_identities(config, plain_rule(config, spec, fuser.prior), fuser, held.rows)
         if config.multi_label:
-            rule = _guarding_unheard_classes_as_one(rule, held)
-            rule = _asking_about_unshown_classes(config, rule, fuser, held.rows)
+            rule = _guarding_classes_without_positives(rule, held)
+            rule = _asking_about_untested_classes(config, rule, fuser, held.rows)
         if has_one_class(config, held.rows):
             summary = "Never acts, since its fit rows are all of one class."
             no_sets = np.zeros(0, np.uint64)
@@ -100,7 +101,7 @@ def fit_rules(
             is_own = np.asarray(real.rows.task == task)
             own = real.take(is_own) if task and is_own.any() else real
             own = own.at_most(max(20_000, _MOST_VALUES // fuser.n_classes))
-            rule, found = certified_rule(config, rule, fuser, own, plan)
+            rule, found = validated_rule(config, rule, fuser, own, plan)
             warnings += [f"task {task!r}: {warning}" if task else warning for warning in found]
         rules[task] = rule
     return rules, warnings
@@ -147,25 +148,25 @@ def _needs_guard(
     return is_rare & (hides_others.any() and not spec.max_miss)
 
 
-def _guarding_unheard_classes_as_one(rule: Rule, held: HeldOut) -> Rule:
-    """Keep chance from raising a question, or an action, among many classes that no row has.
+def _guarding_classes_without_positives(rule: Rule, held: HeldOut) -> Rule:
+    """Keep noise from causing a question, or an action, among many classes with no positives.
 
     Noise triples the odds of one of thousands on nearly every row. So their guards rise together,
     until few held-out rows reach any (Westfall and Young's maximum statistic). A yes always asks.
     """
-    is_unheard = ~(held.rows.labels == 1).any(axis=0) & (rule.guards[0, :, YES] <= 1)
-    if is_unheard.sum() <= _MOST_GUARDED:
+    is_unseen = ~(held.rows.labels == 1).any(axis=0) & (rule.guards[0, :, YES] <= 1)
+    if is_unseen.sum() <= _MOST_GUARDED:
         return rule
     guards = rule.guards.copy()
-    own = guards[0, is_unheard, YES]
-    held = held.at_most(max(1000, _MOST_VALUES // len(is_unheard)))
-    scores = held.scores(held.rows.outputs)[0][:, is_unheard]
+    own = guards[0, is_unseen, YES]
+    held = held.at_most(max(1000, _MOST_VALUES // len(is_unseen)))
+    scores = held.scores(held.rows.outputs)[0][:, is_unseen]
     ratios = (sigmoid(scores) / own).max(axis=1)
     order = ratios.argsort()
     shares = held.rows.weights[order].cumsum() / held.rows.weights.sum()
     raised = own * max(ratios[order[shares.searchsorted(1 - _ASKED_BY_CHANCE)]], 1)
-    guards[0, is_unheard, YES] = np.maximum(own, raised.clip(max=1 - DEFAULT_THRESHOLD))
-    guards[0, is_unheard, NO] = 0
+    guards[0, is_unseen, YES] = np.maximum(own, raised.clip(max=1 - DEFAULT_THRESHOLD))
+    guards[0, is_unseen, NO] = 0
     words = (
         f" It never acts on a yes for the {len(own):,} classes with no positives, and asks when "
         "one scores unusually high."
@@ -173,17 +174,17 @@ def _guarding_unheard_classes_as_one(rule: Rule, held: HeldOut) -> Rule:
     return replace(rule, guards=guards, summary=rule.summary + words)
 
 
-def _asking_about_unshown_classes(config: Config, rule: Rule, fuser: Fuser, rows: Rows) -> Rule:
+def _asking_about_untested_classes(config: Config, rule: Rule, fuser: Fuser, rows: Rows) -> Rule:
     """Never act on a class whose rows are all yes or all no, unless it shares a calibration."""
     has_yes = (rows.labels == 1).any(axis=0)
     has_no = (rows.labels == 0).any(axis=0)
-    is_shown = has_yes & has_no
+    is_tested = has_yes & has_no
     for sees, spec in zip(fuser.sees, config.signals.values(), strict=True):
         is_shared = has_yes[sees].any() and has_no[sees].any()
         if (spec.traits.per_class or spec.traits.has_gallery) and not spec.context:
-            is_shown |= sees & (is_shared or spec.calibrator == "none")
-    if is_shown.all():
+            is_tested |= sees & (is_shared or spec.calibrator == "none")
+    if is_tested.all():
         return rule
-    names = listed(np.array(config.classes)[~is_shown].tolist(), 10)
+    names = listed(np.array(config.classes)[~is_tested].tolist(), 10)
     words = f" Always asks about {names}, for lack of both positives and negatives to fit on."
-    return replace(rule, guards=rule.guards * is_shown[:, None], summary=rule.summary + words)
+    return replace(rule, guards=rule.guards * is_tested[:, None], summary=rule.summary + words)
