@@ -14,11 +14,14 @@ from edgefuse.limits import MAX_SAMPLE_RATE_HZ, MAX_SOUND_SAMPLES, MAX_SOUND_WIN
 from edgefuse.media.files import read_bytes
 
 _MOST_CHANNELS = 64
-_HEADER_BYTES = 4096
-_ALIKE = 0.1  # channels whose power differs from their mix by no more lose nothing in it
+_WAV_HEADER_BYTES = 4096  # at most
+_OGG_HEADER_BYTES = 27  # of a page (RFC 3533)
+_ALIKE = 0.1  # a channel that differs from the mix by at most this share of its power is in it
 _SILENT_PEAK = 0.005  # an input with nothing plugged in, which would only dilute a softmax
-_STARTS = {"FLAC": b'fLaC\0\0\0"', "OGG": b"OggS\0\2"}  # once in a file
+_STREAM_STARTS = {"FLAC": b'fLaC\0\0\0"', "OGG": b"OggS\0\2"}  # a file has one of these
 _MP3_FRAME = re.compile(b"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # at least every 1,441 bytes
+_MP3_LENGTH_TAG = re.compile(b"(Xing|Info)\0\0\0")  # without it, the length is an estimate
+_MP3_SLACK_SAMPLES = 2 * 1152  # encoders differ on whether the first and last frames count
 
 
 class Sound:
@@ -49,7 +52,8 @@ class Sound:
             with soundfile.SoundFile(stream := io.BytesIO(data)) as file:
                 _check_length(file.frames * file.channels)
                 sound = cls(file.read(file.frames, "float32", always_2d=True), file.samplerate)
-                check_whole(data, file.format, stream.tell())
+                _refuse_unread_sound(data, file.format, stream.tell())
+                _refuse_cut_file(data, file, len(sound.samples))
                 return sound
         except soundfile.LibsndfileError as error:
             cause = error.error_string.rstrip(".")
@@ -72,6 +76,13 @@ class Sound:
         peaks = np.abs(self.samples).max(axis=0)
         is_live = peaks >= min(_SILENT_PEAK, peaks.max() / 10)
         return [Sound(self.samples[:, [k]], self.rate_hz) for k in np.flatnonzero(is_live)]
+
+    def each_channel_at(self, rate_hz: float | None) -> list[np.ndarray]:
+        """Return float32 (n, 1) at this rate for each distinct channel, or else for their mix."""
+        channels = self.distinct_channels or [self]
+        if rate_hz and self.rate_hz:
+            _check_length(len(channels) * len(self.samples) * rate_hz / self.rate_hz)
+        return [channel.at(rate_hz) for channel in channels]
 
     def copy(self) -> Sound:
         return Sound(self.samples.copy(), self.rate_hz)
@@ -105,13 +116,33 @@ def windows(samples: np.ndarray, length: int, hop: int) -> list[np.ndarray]:
     return [samples[start : start + length] for start in starts]
 
 
-def check_whole(data: bytes, form: str, n_read_bytes: int) -> None:
-    """Refuse a file of which the decoder has read only the start, as it does without a word."""
-    if form == "MP3":  # what is left may be a tag, in which a picture has such bytes by chance
+def _refuse_cut_file(data: bytes, file: Any, n_samples: int) -> None:
+    """Refuse an MP3 or Ogg file whose end is lost. `file` is its `soundfile.SoundFile`."""
+    if file.format == "MP3":
+        is_cut = file.frames - n_samples > _MP3_SLACK_SAMPLES and _MP3_LENGTH_TAG.search(data)
+    else:
+        is_cut = file.format == "OGG" and _end_of_last_page(data) > len(data)
+    if is_cut:
+        raise ValueError(
+            "it is cut short, as by a copy that did not finish. Copy it again, or keep what "
+            "there is: ffmpeg -i FILE part.flac"
+        )
+
+
+def _end_of_last_page(ogg: bytes) -> int:
+    """Return where it should be: a page's header ends with how many segment lengths follow."""
+    header_end = ogg.rfind(b"OggS\0") + _OGG_HEADER_BYTES
+    n_segments = sum(ogg[header_end - 1 : header_end])  # 0 if even the header is cut
+    return header_end + n_segments + sum(ogg[header_end : header_end + n_segments])
+
+
+def _refuse_unread_sound(data: bytes, file_format: str, n_read_bytes: int) -> None:
+    """Refuse a file of which the decoder has silently read only the start."""
+    if file_format == "MP3":  # the rest may be a tag, whose picture has a few such bytes by chance
         rest = data[n_read_bytes:]
         has_more = len(_MP3_FRAME.findall(rest)) > 4 + len(rest) / 3000
     else:
-        has_more = form in _STARTS and data.count(_STARTS[form]) > 1
+        has_more = file_format in _STREAM_STARTS and data.count(_STREAM_STARTS[file_format]) > 1
     if has_more:
         raise ValueError(
             "it holds more sound than its header says, as when files are joined or written "
@@ -121,7 +152,7 @@ def check_whole(data: bytes, form: str, n_read_bytes: int) -> None:
 
 def _with_length(data: bytes) -> bytes:
     """Have a WAV file read to its end if its recorder was cut off before it wrote the length."""
-    at = data.find(b"data", 12, _HEADER_BYTES) + 4
+    at = data.find(b"data", 12, _WAV_HEADER_BYTES) + 4
     if data[8:12] != b"WAVE" or data[at : at + 4] != bytes(4):
         return data
     is_whole = int.from_bytes(data[4:8], "little") == len(data) - 8  # and truly has no samples
@@ -137,7 +168,10 @@ def _as_floats(samples: np.ndarray) -> np.ndarray:
     if shaped.ndim == 2 and 0 < len(shaped) <= _MOST_CHANNELS < shaped.shape[1]:
         shaped = shaped.T  # channels first, as librosa and torchaudio give them
     if shaped.ndim != 2 or not 0 < shaped.shape[1] <= _MOST_CHANNELS:
-        raise ValueError(f"their shape is {samples.shape}; expected (n,) or (n, channels)")
+        raise ValueError(
+            f"their shape is {samples.shape}; expected (n,) or (n, channels), with at most "
+            f"{_MOST_CHANNELS} channels"
+        )
     if shaped.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return shaped.astype(np.float32, copy=False)

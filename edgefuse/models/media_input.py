@@ -36,7 +36,7 @@ class MediaInput:
         axes = [size for size in preparer.shape if size != 1]
         few = [size for size in axes if size and size <= _MOST_CHANNELS] if axes[1:] else []
         self._channels = min(few, default=1)
-        self._hears_apart = spec.mix is False and self._channels == 1 and not signal.keep_state
+        self._splits_channels = spec.mix is False and self._channels == 1 and not signal.keep_state
         self._channels_lead = axes[:1] == [self._channels]
         fixed = None if None in axes else max(filter(None, axes), default=1)
         self._length = fixed or (spec.size[-1] if spec.size else None)  # samples in a window
@@ -141,8 +141,9 @@ class MediaInput:
             )
         if not len(sound.samples):
             raise UnusableReading("absent")
-        heard = (self._hears_apart and sound.distinct_channels) or [sound]
-        return [self._windows(one.at(rate_hz, self._channels)) for one in heard]
+        if self._splits_channels:
+            return [self._windows(samples) for samples in sound.each_channel_at(rate_hz)]
+        return [self._windows(sound.at(rate_hz, self._channels))]
 
     def _windows(self, samples: np.ndarray) -> list[np.ndarray]:
         if self._is_pcm:

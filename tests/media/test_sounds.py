@@ -118,8 +118,9 @@ def test_range_applies_to_samples_in_any_form(model):
 
 def test_a_sound_past_the_limits_is_refused_before_it_is_made(model):
     output, claim = watcher(model, "ab", input=RATE), bytearray(saved(tone(), form="FLAC"))
+    channels = np.random.default_rng(0).uniform(-1, 1, (2000, 64))  # too long only together
     claim[22:26] = struct.pack(">I", 1 << 31)
-    for reading in (bytes(claim), Sound(tone(5), 1)):
+    for reading in (bytes(claim), Sound(tone(5), 1), Sound(channels, 16)):
         with refused("ReadingError", "over the limit of 67,108,864 samples"):
             output(reading)
 
@@ -187,6 +188,24 @@ def test_a_file_is_read_whole_or_refused():
     cover = b"APETAGEX" + np.random.default_rng(0).bytes(300_000)
     for data in (*files.values(), mp3 + tag, mp3 + cover):
         assert len(Sound.read(data).samples) == len(samples)
+
+
+@pytest.mark.parametrize(("form", "subtype"), [("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")])
+def test_a_file_that_is_cut_short_is_refused(form, subtype):
+    whole = saved(np.random.default_rng(0).uniform(-0.5, 0.5, 5 * 48000), 48000, form, subtype)
+    assert len(Sound.read(whole + b"TAG" + bytes(125)).samples) == 5 * 48000
+    for share in (0.5, 0.7, 0.95, 0.98):
+        with pytest.raises(ValueError, match="cut short"):
+            Sound.read(whole[: int(share * len(whole))])
+
+
+def test_a_file_that_never_gave_its_length_is_not_taken_for_cut():
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 5 * 44100)
+    ogg = saved(noise, 44100, "OGG")
+    assert len(Sound.read(ogg[: ogg.rindex(b"OggS")]).samples) > 4 * 44100
+    # Its first frames are small, so the decoder's estimate of its length is far too high.
+    mp3 = without_its_header(saved(np.r_[np.zeros(44100), noise], 44100, "MP3"))
+    assert len(Sound.read(mp3).samples) >= 6 * 44100
 
 
 @pytest.fixture
