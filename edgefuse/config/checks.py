@@ -26,6 +26,7 @@ _MEDIA_KEYS = ("format", "crop", "window")
 _NO_SCALING = (InputSpec(), InputSpec((0.0,), (1.0,), "rgb", resize="stretch"))
 _KIND_KEYS = sorted({key for traits in KINDS.values() for key in traits.keys})
 MAX_THREADS = 256
+_MAX_LISTED_READINGS = 1000  # each is prepared and checked alone; a vector of features is quicker
 
 
 def check_config(config: Config) -> None:
@@ -89,7 +90,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             _need(ok, f"{key}.{option}", "applies only to a signal that has a `model`")
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "inputs by name need a `model`")
     if isinstance(signal.reads, tuple):
-        _need(signal.reads, f"{key}.reads", "list at least one reading")
+        _count(signal.reads, 1, _MAX_LISTED_READINGS, f"{key}.reads")
         is_whole = (
             signal.traits.is_category or signal.traits.has_boxes or signal.crop or signal.window
         )
@@ -139,14 +140,19 @@ def check_model_keys(signal: SignalSpec, key: str) -> None:
     if signal.window is not None:
         _within(signal.window.hop_s, 0.001, 3600, f"{key}.window.hop_s")
     for spec in (signal.input, *signal.inputs.values()):
-        for std in (spec.std, spec.pixel_std):
-            _need(std is None or (std and all(std)), f"{key}.input.std", "cannot be 0")
-        _within(spec.sample_rate_hz, 1, MAX_SAMPLE_RATE_HZ, f"{key}.input.sample_rate_hz")
-        _need(spec.bits in (None, 8, 16, 32), f"{key}.input.bits", "must be 8, 16 or 32")
-        _within(spec.crop_share, 0.1, 1, f"{key}.input.crop_share")
-        _within(spec.fill, 0, 255, f"{key}.input.fill")
-        _within(spec.stride, 0, 1024, f"{key}.input.stride")
-        _need(min(spec.size, default=1) > 0, f"{key}.input.size", "must be above 0")
+        check_input(spec, f"{key}.input")
+
+
+def check_input(spec: InputSpec, key: str) -> None:
+    """Check the keys under `input`, from a config or from the files beside a model."""
+    for std in (spec.std, spec.pixel_std):
+        _need(std is None or (std and all(std)), f"{key}.std", "cannot be 0")
+    _within(spec.sample_rate_hz, 1, MAX_SAMPLE_RATE_HZ, f"{key}.sample_rate_hz")
+    _need(spec.bits in (None, 8, 16, 32), f"{key}.bits", "must be 8, 16 or 32")
+    _within(spec.crop_share, 0.1, 1, f"{key}.crop_share")
+    _within(spec.fill, 0, 255, f"{key}.fill")
+    _within(spec.stride, 0, 1024, f"{key}.stride")
+    _need(min(spec.size, default=1) > 0, f"{key}.size", "must be above 0")
 
 
 def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Collection[str]) -> None:

@@ -5,22 +5,26 @@ The rules are those of the image processors in transformers.
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from edgefuse.artifact.source import ModelSource
-from edgefuse.config.label_files import names_in, parse_literal
+from edgefuse.config.checks import check_input
+from edgefuse.config.label_files import names_in
 from edgefuse.config.spec import InputSpec, Resample
-from edgefuse.errors import ModelError
+from edgefuse.errors import ConfigError, ModelError
 from edgefuse.limits import MAX_METADATA_BYTES
 from edgefuse.models.engine import Engine
 from edgefuse.models.inputs import channel_axis
 from edgefuse.models.metadata import Metadata, read_metadata
 
 _PREPROCESSOR = "preprocessor_config.json"
-_WARPED_FROM = 384  # ConvNeXt's processor stretches a picture of this size or more
+_LARGEST_SCALING = 1e9  # a mean or std past this is a mistake, and may not fit in float32
+_STRETCHED_FROM = 384  # ConvNeXt's processor stretches a picture of this size or more
 
 
 def metadata_of(source: ModelSource, engine: Engine) -> Metadata:
@@ -41,7 +45,8 @@ def metadata_of(source: ModelSource, engine: Engine) -> Metadata:
         if settings := _read(_PREPROCESSOR, folder):
             try:
                 metadata.inputs[0] = _picture_facts(settings, str(config.get("model_type")))
-            except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+                check_input(metadata.inputs[0], "input")
+            except (LookupError, TypeError, ValueError, ArithmeticError, ConfigError) as error:
                 raise ModelError(
                     f"cannot follow its {_PREPROCESSOR} ({error!r}). Move that file away, and "
                     "describe the pictures under `input`."
@@ -52,12 +57,16 @@ def metadata_of(source: ModelSource, engine: Engine) -> Metadata:
 def _read(name: str, folder: Path) -> dict[str, Any]:
     """Return a JSON file in the model's folder or the one above; {} if there is none."""
     for path in (folder / name, folder.parent / name):
-        if path.is_file() and path.stat().st_size <= MAX_METADATA_BYTES:
-            found = parse_literal(path.read_text("utf-8-sig", "replace"))
-            if isinstance(found, dict):
+        if not path.is_file():
+            continue
+        with path.open("rb") as file, suppress(ValueError, RecursionError):
+            if isinstance(found := json.loads(file.read(MAX_METADATA_BYTES)), dict):
                 return found
-            if name == _PREPROCESSOR:
-                raise ModelError(f"{path} is not valid JSON. Download it again.")
+        if name == _PREPROCESSOR:  # any program may have a config.json, but not this file
+            raise ModelError(
+                f"{path} is not valid JSON, or is over {MAX_METADATA_BYTES >> 20} MB. "
+                "Download it again."
+            )
     return {}
 
 
@@ -70,11 +79,14 @@ def _picture_facts(settings: dict[str, Any], model_type: str) -> InputSpec:
         mean, std = (np.array(settings[key], float, ndmin=1) for key in ("image_mean", "image_std"))
     if get("include_top"):  # EfficientNet's divides once more
         std = std**2
-    if not (np.isfinite(mean).all() and (std > 0).all()):
-        raise ValueError("`image_mean` or `image_std` is out of range")
+    mean = (mean + get("rescale_offset", False)) * full_scale
+    std = std * full_scale
+    are_usable = all(len(x) in (1, 3, 4) and abs(x).max() < _LARGEST_SCALING for x in (mean, std))
+    if not are_usable or std.min() <= 0:
+        raise ValueError("`image_mean`, `image_std` or `rescale_factor` is out of range")
     facts = InputSpec(
-        mean=tuple(map(float, (mean + get("rescale_offset", False)) * full_scale)),
-        std=tuple(map(float, std * full_scale)),
+        mean=tuple(map(float, mean)),
+        std=tuple(map(float, std)),
         channels="bgr" if get("do_flip_channel_order") else "rgb",
         media="picture",
     )
@@ -91,7 +103,7 @@ def _picture_facts(settings: dict[str, Any], model_type: str) -> InputSpec:
     facts.size = (
         _sides(settings["crop_size"]) if is_cropped and "crop_size" in settings else resized
     )
-    if "convnext" in kind and resized[0] >= _WARPED_FROM:
+    if "convnext" in kind and resized[0] >= _STRETCHED_FROM:
         is_square, share = True, 1.0
     facts.resize = "stretch" if is_square else "crop"
     facts.crop_share = min(share or facts.size[0] / resized[0], 1.0)

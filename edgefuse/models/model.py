@@ -176,7 +176,7 @@ class Model:
     def _warm_up(self) -> dict[str, Recipe]:
         """Run once, to learn the output's width and a size that any open axes accept."""
         is_open = any(None in preparer.shape for preparer in self.preparers)
-        reason = "its inputs are too large"
+        reason = "it is too large"
         for open_size in OPEN_SIZES if is_open else (1,):
             recipes = {p.reading: recipe_for(p, open_size) for p in self.preparers}
             if any(math.prod(recipe.shape) > MOST_VALUES for recipe in recipes.values()):
@@ -191,7 +191,7 @@ class Model:
                 reason = str(error)
         shapes = ", ".join(show_shape(preparer.shape) for preparer in self.preparers)
         hint = " Give the sizes of the open axes as `input: {size: [...]}`." if is_open else ""
-        raise ModelError(f"the model failed on a trial input of shape {shapes}: {reason}{hint}")
+        raise ModelError(f"the model failed on a trial input of shape {shapes} ({reason}).{hint}")
 
     def outputs_on(self, recipes: dict[str, Recipe], seeds: range) -> np.ndarray:
         """Return float32 (seeds, width) on synthetic readings, NaN where it fails. Resets state."""

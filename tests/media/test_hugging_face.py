@@ -1,6 +1,7 @@
 """An exported Hugging Face classifier gets the pixels and labels that transformers gives it."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -76,10 +77,33 @@ def test_another_models_files_are_left_alone(tmp_path):
     assert spec.input.pixel_std is spec.input.resample is spec.labels is None
 
 
-@pytest.mark.parametrize("settings", [{"size": "big"}, {"size": 28, "image_std": [0, 0, 0]}])
+UNUSABLE = {
+    "size in words": {"size": "big"},
+    "negative size": {"size": -5},
+    "tiny crop": CROP | {"size": 10**6},
+    "std of 0": {"size": 28, "image_std": [0, 0, 0]},
+    "too many means": {"size": 28, "image_mean": [0.5] * 1000},
+    "scale of NaN": {"size": 28, "rescale_factor": np.nan},
+    "tiny scale": {"size": 28, "rescale_factor": 1e-300},
+    "over the limit": {"size": 28, "notes": "a" * (8 << 20)},
+}
+
+
+@pytest.mark.parametrize("settings", UNUSABLE.values(), ids=UNUSABLE)
 def test_a_file_that_cannot_be_followed_is_named(tmp_path, settings):
     with refused("ModelError", "preprocessor_config.json"):
         watcher(exported(tmp_path, settings))
+
+
+def test_a_size_that_no_file_gives_is_asked_for_in_little_memory(tmp_path):
+    model = exported(tmp_path, {})
+    tracemalloc.start()
+    try:
+        with refused("ModelError", "input: {size"):
+            watcher(model)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_sliver_of_a_picture_is_refused_before_it_is_enlarged(tmp_path):
