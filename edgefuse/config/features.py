@@ -24,12 +24,13 @@ def feature_order(
     names: Sequence[Any], features: Sequence[str], classes: Collection[str]
 ) -> Sequence[int]:
     """Return where among `names` each feature is; nothing, if they are positions or classes."""
-    if (texts := list(map(str, names))) == list(features):
-        return range(len(names))
-    index = LabelIndex(texts)
-    if not any(map(index.find, features)) and (
-        not are_words(names) or names_a_class(names, classes)
-    ):
+    texts = list(map(str, names))
+    position = {text: k for k, text in enumerate(texts)}
+    if len(position) == len(texts) and position.keys() >= set(features):
+        return [position[feature] for feature in features]
+    index = LabelIndex(texts)  # which overlooks letter case, and is much slower
+    are_others = not are_words(names) or names_a_class(names, classes)
+    if are_others and not any(map(index.find, features)):
         return ()
     for feature in features:
         if len(index.find(feature)) != 1:
@@ -44,9 +45,10 @@ def in_fitted_order(reading: Any, features: Sequence[str] | None, classes: Colle
     """Return a reading that names its features as an array (..., features); any other as it is."""
     if not (features and hasattr(reading, "keys")):
         return reading
-    names = list(reading.keys())
-    order = feature_order(names, features, classes)
+    if not (order := feature_order(list(reading.keys()), features, classes)):
+        return reading
+    values = [value for _, value in reading.items()]
     try:
-        return np.stack([reading[names[k]] for k in order], axis=-1) if order else reading
+        return np.moveaxis(np.array([values[k] for k in order]), 0, -1)
     except ValueError:
         raise CellError("its features are not all of one shape.") from None

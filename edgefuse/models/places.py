@@ -198,7 +198,7 @@ def device_of(place: Place) -> str:
 
 def check_places(config: Config) -> None:
     """Refuse a config that names an unknown place, or an option that it may not set."""
-    for name, signal in config.signals.items():
+    for name, signal in config.model_specs.items():
         for place in signal.place:
             try:
                 check_place(place, trusted=False)

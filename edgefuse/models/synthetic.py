@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
@@ -13,6 +12,9 @@ from edgefuse.models.inputs import Preparer
 
 # Lengths to try for axes that a model leaves open, until it accepts one.
 OPEN_SIZES = (64, 224, 512, 256, 4096, 16000, 1)
+_LARGEST_OPEN_SIDE = (
+    512  # longer ones are for sound; as a picture's sides they would take over 1 GB
+)
 _DRAWN_VALUES = 1 << 15
 _WAVES = 8
 _SPLITMIX_ROUNDS = ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31))
@@ -23,6 +25,8 @@ def recipe_for(preparer: Preparer, open_size: int) -> Recipe:
     declared, sizes = list(preparer.shape), preparer.spec.size
     if preparer.channel_axis and len(sizes) != declared.count(None):
         declared[preparer.channel_axis] = declared[preparer.channel_axis] or 3
+    if preparer.channel_axis and declared.count(None) > 1:
+        open_size = min(open_size, _LARGEST_OPEN_SIDE)
     given = iter(sizes if len(sizes) == declared.count(None) else ())
     shape = [next(given, open_size) if size is None else size for size in declared]
     tensor, ends = preparer.tensor, np.array([0.0, 1.0])
@@ -69,10 +73,10 @@ def _scene(recipe: Recipe, seed: int) -> np.ndarray:
     long = [size > 1 and c == 1 for size, c in zip(recipe.shape, channels, strict=True)]
     zoom = math.ceil((math.prod(recipe.shape) / _DRAWN_VALUES) ** (1 / max(sum(long), 1)) - 1e-9)
     drawn = [-(-size // zoom) if on else size for size, on in zip(recipe.shape, long, strict=True)]
-    place = np.interp(_ranks(drawn, channels, seed), RANKS, range(len(RANKS)))[None]
-    below = np.minimum(place.astype(np.intp), len(RANKS) - 2)
+    position = np.interp(_ranks(drawn, channels, seed), RANKS, range(len(RANKS)))[None]
+    below = np.minimum(position.astype(np.intp), len(RANKS) - 2)
     start, end = (np.take_along_axis(knots, below + step, axis=0) for step in (0, 1))
-    values = (start + (end - start) * (place - below))[0, ...]
+    values = (start + (end - start) * (position - below))[0, ...]
     for axis in np.flatnonzero(long) if zoom > 1 else ():
         values = values.take(np.arange(recipe.shape[axis]) // zoom, axis=axis)
     return values
@@ -80,12 +84,15 @@ def _scene(recipe: Recipe, seed: int) -> np.ndarray:
 
 def _ranks(shape: list[int], channels: tuple[int, ...], seed: int) -> np.ndarray:
     """Return numbers from 0 to 1 that, as in real readings, are like their neighbours."""
-    seeds = itertools.count(seed * 4099)
+    n_draws = _WAVES * (3 + len(shape)) + 1  # at most
+    noise_seed, *seeds = range(seed * 4099, seed * 4099 + 1 + n_draws)
+    noise = 2 * _uniform(math.prod(shape), noise_seed).reshape(shape) - 1
+    draws = iter(2 * _uniform(math.prod(channels), seeds) - 1)
 
-    def draw(*sizes: int) -> np.ndarray:  # from -1 to 1
-        return 2 * _uniform(math.prod(sizes), next(seeds)).reshape(sizes) - 1
+    def draw(*sizes: int) -> np.ndarray:  # from -1 to 1: one number, or one for each channel
+        return next(draws)[: math.prod(sizes)].reshape(sizes)
 
-    noise, row = draw(*shape), seed % ROWS
+    row = seed % ROWS
     if row in EDGE_ROWS:  # high, low, and both; a long reading is never quite flat
         ends = (1.0, 0.0, noise > 0)[row - EDGE_ROWS.start]
         return np.where((noise.size > 64) & (np.abs(noise) < 0.1), 0.5, ends)
@@ -104,10 +111,13 @@ def _ranks(shape: list[int], channels: tuple[int, ...], seed: int) -> np.ndarray
     return 1 / (1 + np.exp(-1.7 * contrast * normal))  # close to the normal distribution function
 
 
-def _uniform(size: int, seed: int) -> np.ndarray:
-    """SplitMix64, in [0, 1). numpy's generators may change their streams between versions."""
+def _uniform(size: int, seed: int | list[int]) -> np.ndarray:
+    """Return (size,) or (seeds, size) in [0, 1), by SplitMix64.
+
+    numpy's own generators may change their streams between versions.
+    """
     word = np.uint64
-    bits = np.arange(1, size + 1, dtype=word) + word(seed % 2**32 << 32)
+    bits = np.arange(1, size + 1, dtype=word) + (np.array(seed, word)[..., None] << word(32))
     for factor, shift in _SPLITMIX_ROUNDS:
         bits *= word(factor)
         bits ^= bits >> word(shift)

@@ -136,6 +136,11 @@ def test_a_listed_reading_may_be_a_vector(model):
     assert runtime.decide({"pair": [1, 2], "amps": 3}).outputs["x"].tolist() == [1, 2, 3]
 
 
+def test_a_list_of_readings_has_a_limit(model):
+    with pytest.raises(edgefuse.ConfigError, match="reads: give 1 to 1000; found 1001"):
+        edgefuse.fit(one_signal("logits", "abc", model=model, reads=list(range(1001))))
+
+
 def test_a_row_of_a_frame_is_decided_as_the_frame_is():
     signals = {"lux": "value", "room": "category"}
     config = {"classes": ["a", "b", "c"], "signals": signals, "decision": {"checks": ["shut"]}}
