@@ -20,6 +20,7 @@ def command(report: str | None) -> None:
     from edgefuse.data import read_data
     from edgefuse.profiling.example import EXAMPLE, example_config
 
+    options.keep_inputs([report])
     config, left_out = example_config()
     show.say("Which of 7 shoulder exercises is the wearer of a smartwatch doing?", "bold")
     show.say("The models were trained, calibrated and tested on three separate sets of people.")

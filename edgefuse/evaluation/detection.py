@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import logit
 
 from edgefuse import metrics
 from edgefuse.artifact import Artifact
+from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError, choices
 from edgefuse.evaluation.answers import Answers
 from edgefuse.evaluation.intervals import Resampler, wilson
-from edgefuse.evaluation.result import Detection, Interval
-from edgefuse.fusion.policy import Policy
-from edgefuse.fusion.rule import ACT
+from edgefuse.evaluation.result import CutOffs, Detection, Interval
+from edgefuse.fusion.rule import Rule
 
 _CURVE_POINTS = 64
-_TAIL = np.geomspace(1e-7, 0.1, 1000)
-_CHANCES = np.r_[_TAIL, np.linspace(0.1, 0.9, 801), 1 - _TAIL]
 
 
 def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = None) -> list[int]:
@@ -61,22 +58,32 @@ def _guarded_and_normal(artifact: Artifact) -> tuple[list[int], int | None]:
     return found, None
 
 
-def cut_offs(policy: Policy, k: int, normal: int | None) -> tuple[float | None, float | None]:
-    """Return the highest probability of a class that is cleared, and the lowest that is flagged.
+def cut_offs(rule: Rule, config: Config, normal: int | None) -> dict[str, CutOffs]:
+    """Return, by class, the highest probability that is cleared and the lowest that is flagged.
 
-    The rule itself is asked, with every signal present, at each probability in turn. With one
-    label the rest of the probability goes to the normal class, or else to another.
+    They restate the rule's own cut-offs with every signal present. With one label, the rest of the
+    probability is taken to go to the normal class, or else to one other.
     """
-    config = policy.config
-    scores = np.full((len(_CHANCES), len(config.classes)), -50, np.float32)
-    scores[:, k - 1 if normal in (None, k) else normal] = 0
-    scores[:, k] = logit(_CHANCES)
-    judged = policy.limits(np.ones((1, len(config.signals)), np.float32)).judge(scores)
-    head, yes = (k, 1) if config.multi_label else (0, k)
-    acts = judged.verdicts[:, head] == ACT
-    is_yes = judged.labels[:, head] == yes
-    cleared, flagged = (judged.probabilities[acts & x, k].tolist() for x in (~is_yes, is_yes))
-    return max(cleared, default=None), min(flagged, default=None)
+    own = rule.cut_offs(config)
+    act_from = own["act_from"]
+    ask_from = own["ask_from"]
+    classes = config.classes
+    has_costs = rule.spec.costs is not None
+    if len(own["signals"]) < len(config.signals):  # it is not validated for all, so it asks
+        return dict.fromkeys(classes, (None, None))
+    if has_costs and len(classes) > 2 and not config.multi_label:  # no one probability decides
+        return {}
+    least = 0.0 if has_costs else 0.5  # without costs, the likelier of two is the label
+    found = {}
+    for k, name in enumerate(classes):
+        cleared = ask_from.get(name, 1)
+        flagged = max(act_from.get(name, 0), least)
+        if not config.multi_label:
+            other = classes[k - 1 if normal in (None, k) else normal]
+            cleared = min(cleared, 1 - max(act_from.get(other, 0), least))
+            flagged = max(flagged, 1 - ask_from.get(other, 1))
+        found[name] = (cleared or None, flagged if flagged < 1 else None)
+    return found
 
 
 def detect(answers: Answers, classes: list[int]) -> Detection:

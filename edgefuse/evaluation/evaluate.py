@@ -24,7 +24,6 @@ from edgefuse.evaluation.scores import class_scores, score
 from edgefuse.evaluation.sensors import sensor_tallies
 from edgefuse.evaluation.tally import tally
 from edgefuse.evaluation.trial import Trial
-from edgefuse.fusion.policy import Policy
 from edgefuse.runtime import Progress, Runtime
 
 _SAMPLE_VALUES = 1_500_000  # of all signals on all classes, where they are held at once
@@ -91,18 +90,17 @@ def evaluate_runtime(
     n_values = len(config.signals) * len(config.classes)
     fewest = 50 if config.multi_label else 500
     sample = trial.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, fewest, 100_000)))
-    progress("breaking each sensor", 0.3)
-    sensors, health = sensor_tallies(trial, runtime, interest, whole.outcome)
+    sensors, health = sensor_tallies(trial, runtime, interest, whole.outcome, progress)
     health |= batch.health
-    progress("scoring", 0.8)
+    progress("scoring", 1)
     lift = lift_table(trial, sample, runtime, whole.signals, interest, measured, health)
     kept = [name for name in lift if lift[name].verdict != "cut"]
     needed = {reading for name in kept for reading in config.readings_of(name)}
     for name in lift.keys() - kept:
         if shared := needed.intersection(config.readings_of(name)):
             lift[name].reason += f", but other signals still need {listed(sorted(shared))}"
-    fuser, rule = artifact.calibration(trial.site, trial.task)
-    policy = Policy(config, fuser, rule, artifact.calibrated)
+    _, rule = artifact.calibration(trial.site, trial.task)
+    cuts = cut_offs(rule, config, truth.normal) if artifact.calibrated else {}
     by_class = class_scores(answers, len(config.classes), bins)
     return Evaluation(
         calibrated=artifact.calibrated,
@@ -131,10 +129,7 @@ def evaluate_runtime(
         mistakes=actions.worst_mistakes(trial, answers, interest, labels_alone),
         sensors=sensors,
         outcome=whole.outcome,
-        cut_offs={
-            name: cut_offs(policy, config.classes.index(name), truth.normal)
-            for name in whole.detection
-        },
+        cut_offs={name: own for name, own in cuts.items() if name in whole.detection},
         spare_sensors=[reading for reading in config.readings if reading not in needed],
         unchecked_actions=0 if trial.n_checked else trial.n_actions,
         sites=sites,

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from edgefuse.evaluation.trial import Trial
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import Batch, Runtime
+from edgefuse.runtime.batch_runner import BatchRunner
+from edgefuse.runtime.collector import Collector
+from edgefuse.runtime.nodes import Node, NodeOutputs
+from edgefuse.runtime.readings import RowMetadata
 
 FAULTS = ("frozen", "zero", "shuffled", "x10")
 _FREEZES = 8  # the harm differs tenfold between stuck values; each try is a replay of every row
@@ -23,6 +28,7 @@ class Sensor:
     trial: Trial
     reading: str
     takers: np.ndarray
+    _unaffected: dict[Node, NodeOutputs] = field(default_factory=dict)  # the same in every try
 
     def absent(self) -> Batch:
         return replayed(self.trial, self.trial.rows.outputs.only(~self.takers))
@@ -36,10 +42,10 @@ class Sensor:
         healthy = self.trial.rows.outputs
         specs = compress(self.trial.artifact.config.signals.values(), self.takers)
         has_crop = any(spec.crop for spec in specs)
-        none = np.zeros_like(healthy.present, np.int16)
+        no_codes = np.zeros_like(healthy.present, np.int16)
         for faulty in () if self.trial.is_log else self._faulty_outputs(fault, runtime):
             pairs = zip(healthy.values, faulty.values, self.takers, strict=True)
-            odd = (none if outputs.odd is None else outputs.odd for outputs in (faulty, healthy))
+            odd = (no_codes if x.odd is None else x.odd for x in (faulty, healthy))
             values = [bad if takes else good for good, bad, takes in pairs]
             merged = replace(healthy, values=values, odd=np.where(self.takers, *odd))
             merged.crops = faulty.crops if has_crop else healthy.crops
@@ -50,27 +56,58 @@ class Sensor:
 
     def _faulty_outputs(self, fault: str, runtime: Runtime | None) -> Iterable[Outputs]:
         """Return outputs for each try, of which only the takers' mean anything."""
-        config, outputs, data = self.trial.artifact.config, self.trial.rows.outputs, self.trial.data
-        specs = dict(compress(config.signals.items(), self.takers))
-        needed = {reading for name in specs for reading in config.readings_of(name)}
+        config = self.trial.artifact.config
+        outputs = self.trial.rows.outputs
+        data = self.trial.data
+        specs = compress(config.signals.values(), self.takers)
         column = data.columns.get(self.reading) if runtime and data else None
-        is_category = any(spec.traits.is_category for spec in specs.values())
-        faulty: Iterable[np.ndarray]
         if fault in ("frozen", "shuffled"):
-            donors = self._donors(fault, _FREEZES if runtime else 1)
-            # Where the outputs follow from this reading alone, no model need run again.
-            if column is None or not (len(needed) > 1 or any(s.keep_state for s in specs.values())):
-                return map(outputs.take, donors)
-            faulty = (column[rows] for rows in donors)
-        elif column is None or column.dtype.kind not in "fiu" or is_category:
+            tries = self._donors(fault, _FREEZES if runtime else 1)
+            if column is None or len(self._sole_takers) == self.takers.sum():
+                return map(outputs.take, tries)  # those outputs are known already
+            return (self._run(runtime, column[donors], donors) for donors in tries)
+        is_category = any(spec.traits.is_category for spec in specs)
+        if column is None or column.dtype.kind not in "fiu" or is_category:
             return ()
-        else:
-            faulty = [np.zeros_like(column) if fault == "zero" else _times_ten(column)]
+        rows = np.arange(outputs.n_rows)
+        if fault == "zero":
+            return [self._run(runtime, np.zeros_like(column), np.zeros_like(rows))]
+        return [self._run(runtime, _times_ten(column), rows)]
+
+    @property
+    def _sole_takers(self) -> list[int]:
+        """The signals whose output on a row follows from this reading alone."""
+        config = self.trial.artifact.config
+        return [
+            s
+            for s, (name, spec) in enumerate(config.signals.items())
+            if config.readings_of(name) == (self.reading,) and not spec.keep_state
+        ]
+
+    def _run(self, runtime: Runtime | None, column: np.ndarray, donors: np.ndarray) -> Outputs:
+        """Run the models with `column` as the reading, but never twice on the same input.
+
+        `donors` is int (rows,), equal for rows on which `column` is the same.
+        """
+        config = self.trial.artifact.config
+        data = self.trial.data
         assert runtime and data
+        needed = {r for x in compress(config.signals, self.takers) for r in config.readings_of(x)}
         columns = {name: x for name, x in data.columns.items() if name in needed}
-        return (
-            runtime.outputs_on(replace(data, columns=columns | {self.reading: x})) for x in faulty
-        )
+        columns[self.reading] = column
+        metadata = RowMetadata.of(replace(data, columns=columns), config)
+        runner = BatchRunner(columns, metadata)
+        collector = Collector.of(runtime.signals, config, columns, metadata, runner)
+
+        _, firsts, inverse = np.unique(donors, return_index=True, return_inverse=True)
+        collector.fetch(self._sole_takers, np.sort(firsts))
+        runner.ran = {node: _take(ran, firsts[inverse]) for node, ran in runner.ran.items()}
+        runner.ran |= self._unaffected
+        outputs = collector.fetch_all()
+        self._unaffected = {
+            n: ran for n, ran in runner.ran.items() if self.reading not in n.readings
+        }
+        return outputs
 
     def _donors(self, fault: str, n_freezes: int) -> np.ndarray:
         """Return int (tries, rows): the row whose reading each row gets, frozen or shuffled."""
@@ -103,8 +140,21 @@ def replayed(trial: Trial, outputs: Outputs) -> Batch:
     return trial.decide(outputs, shuffled if trial.rows.time is None else None)
 
 
+def _take(ran: NodeOutputs, rows: np.ndarray) -> NodeOutputs:
+    """Return a node's results with each row given those of its entry in `rows`, int (rows,)."""
+    by_row: list[Any] = [
+        {i: own[row] for i, row in enumerate(rows.tolist()) if row in own}
+        for own in (ran.reasons, ran.seen, ran.found, ran.crops)
+    ]
+    return NodeOutputs(ran.outputs[rows], ran.is_done[rows], *by_row)
+
+
 def _times_ten(column: np.ndarray) -> np.ndarray:
     if column.dtype.kind == "f":
-        return 10 * column.astype(np.result_type(column, np.float32))  # float16 would overflow
-    limits = np.iinfo(column.dtype)  # whole numbers saturate, as pixels do
-    return (10.0 * column).clip(limits.min, min(limits.max, 2**53)).astype(column.dtype)
+        return np.multiply(column, 10, dtype=np.result_type(column, np.float32))  # for float16
+    # Whole numbers saturate, as pixels do. By way of floats, pictures would take 16 times the room.
+    limits = np.iinfo(column.dtype)
+    scaled = 10 * column
+    scaled[column > limits.max / 10] = limits.max
+    scaled[column < limits.min / 10] = limits.min
+    return scaled

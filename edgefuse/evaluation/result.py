@@ -7,6 +7,7 @@ from typing import Literal
 
 _ODDS_TOLERANCE = 1.5  # beyond chance, as a factor on the odds of a rare outcome
 Interval = tuple[float, float]  # 95%
+CutOffs = tuple[float | None, float | None]  # cleared up to, and flagged from; None for never
 
 
 @dataclass
@@ -267,7 +268,7 @@ class Evaluation:
         for several labels, or for hundreds of classes
     sensors : by reading, then by "working", "absent" or the name of a fault
     cut_offs : by class, the highest probability that is cleared and the lowest that is flagged,
-        with every signal present and no person asked; None if there is none
+        with every signal present and no person asked. Empty where no one probability decides
     spare_sensors : the readings all of whose signals could be cut
     unchecked_actions : how many actions a log holds, if it has no fair sample of them; else 0
     """
@@ -298,7 +299,7 @@ class Evaluation:
     mistakes: list[Mistake]
     sensors: dict[str, dict[str, Tally]]
     outcome: Tally
-    cut_offs: dict[str, tuple[float | None, float | None]]
+    cut_offs: dict[str, CutOffs]
     spare_sensors: list[str]
     unchecked_actions: int
     sites: dict[str, Part]

@@ -13,7 +13,7 @@ from edgefuse.evaluation.faults import FAULTS, replayed, sensors_of
 from edgefuse.evaluation.result import Tally
 from edgefuse.evaluation.tally import mean_tally, tally
 from edgefuse.evaluation.trial import Trial
-from edgefuse.runtime import Batch, Runtime
+from edgefuse.runtime import Batch, Progress, Runtime
 
 WORKING, ABSENT = "working", "absent"
 # Each try is a replay of its own, so very large data is sampled: the more a row holds, the sooner.
@@ -22,7 +22,7 @@ _SHARE_ABSENT, _SHARE_BROKEN = 0.02, 0.005  # of its time, for each sensor, in `
 
 
 def sensor_tallies(
-    trial: Trial, runtime: Runtime, interest: list[int], working: Tally
+    trial: Trial, runtime: Runtime, interest: list[int], working: Tally, progress: Progress
 ) -> tuple[dict[str, dict[str, Tally]], dict[str, str]]:
     """Return each reading's outcomes: "working", "absent", then with each fault that applies.
 
@@ -43,6 +43,10 @@ def sensor_tallies(
         absent = tally(trial.answers(batch), batch, interest)
         states = found[sensor.reading] = {WORKING: working, ABSENT: absent}
         for fault in FAULTS:
+            progress(
+                f"trying a fault of {sensor.reading}: {fault}",
+                len(found) / (len(config.readings) + 1),
+            )
             tries = []
             for batch in sensor.broken(fault, runtime):
                 heard = batch.used if batch.skipped is None else batch.used | batch.skipped

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 from pytest import approx
 
 import edgefuse
+from edgefuse.evaluation.faults import _times_ten
+from edgefuse.models.model import Model
 from tests.evaluation.helpers import FINDINGS, LINE, finding_rows, line_rows
 from tests.field.helpers import live
 from tests.helpers import cli, problem
-from tests.model_makers import onnx_dense
+from tests.model_makers import onnx_dense, onnx_graph
 
 JARGON = r"\b(ECE|MCE|AUROC|log loss|Brier|artifact|prior|logits?|max_miss|max_error)\b"
 
@@ -227,3 +230,50 @@ def test_the_verdict_agrees_with_the_tables_on_public_problems(shared_data, name
         assert working[heading].partition(" ")[0] in result.verdict[0]
         assert working[heading] in [card.value for card in result.cards()]
     assert level(result) == "good" and len(table(result, "By class")) == len(result.classes)
+
+
+def test_faults_run_no_model_twice_on_one_input_and_equal_real_ones(tmp_path, monkeypatch):
+    config, rows = problem(400, n_signals=2)
+    alone = str(onnx_dense(tmp_path / "alone.onnx", np.eye(4, dtype=np.float32)))
+    add = [("Add", ["a", "b"], ["y"])]
+    both = onnx_graph(tmp_path / "both.onnx", add, {"a": ["n", 4], "b": ["n", 4]}, {"y": ["n", 4]})
+    for spec in config["signals"].values():
+        spec["model"] = alone
+    config["signals"]["both"] = {"kind": "logits", "model": str(both)}
+    config["signals"]["both"]["reads"] = {"a": "s0", "b": "s1"}
+    fitted = edgefuse.fit(config, rows)
+    rows = problem(200, n_signals=2, seed=1)[1] | {"time": np.arange(200.0)}
+    zeroed = edgefuse.load(fitted).decide_batch(rows | {"s0": 0 * rows["s0"]})
+
+    n_runs, run_batch = Counter(), Model.run_batch
+
+    def counted(model, columns, picked, *rest):
+        n_runs[len(model.preparers)] += len(picked)
+        return run_batch(model, columns, picked, *rest)
+
+    monkeypatch.setattr(Model, "run_batch", counted)
+    found = edgefuse.evaluate(fitted, rows).sensors["s0"]["zero"]
+    assert found.acted == approx(np.mean(zeroed.actions == "act"))
+    assert n_runs[2] == 200 * (1 + 2 * 11)  # each pair of readings is new
+    assert n_runs[1] < 200 * 2 * 4  # as given, beside the other's faults, shuffled, and times ten
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.float16])
+def test_a_reading_times_ten_saturates_and_never_wraps(dtype):
+    is_float = dtype == np.float16
+    limits = np.finfo(np.float32) if is_float else np.iinfo(dtype)
+    column = np.arange(-32768, 32768).astype(dtype)
+    assert (_times_ten(column) == (10 * column.astype(float)).clip(limits.min, limits.max)).all()
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({"threshold": 0.8}, (0.2, 0.8)),
+        ({"costs": {"mistakes": {"defect": {"good": 19}}}}, (0.05, 0.05)),
+        ({"costs": {"ask": 0.3, "mistakes": {"defect": {"good": 20}}}}, (0.015, 0.7)),
+    ],
+)
+def test_the_cut_offs_are_exact(rule, expected):
+    fitted = edgefuse.fit(LINE | {"prior": None, "decision": rule}, line_rows(600, 0.3, 0))
+    assert edgefuse.evaluate(fitted, line_rows(100, 0.3, 1)).cut_offs["defect"] == approx(expected)
