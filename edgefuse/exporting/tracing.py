@@ -143,9 +143,8 @@ class Traced(NDArrayOperatorsMixin):
     def min(self, axis: int, keepdims: bool = False) -> Traced:
         return self._reduced(np.minimum, axis, keepdims)
 
-    def any(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        """With no axis it guards a short cut, which a graph must never take."""
-        return True if axis is None else self.astype(bool).max(axis, keepdims)
+    def any(self, axis: int, keepdims: bool = False) -> Traced:
+        return self.astype(bool).max(axis, keepdims)
 
     def all(self, axis: int, keepdims: bool = False) -> Traced:
         return self.astype(bool).min(axis, keepdims)

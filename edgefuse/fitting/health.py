@@ -76,8 +76,8 @@ def _conflict_limits(
     scores, quality = policy.fuser.fuse(outputs)
     judged = policy.limits(quality).judge(scores)
     is_label = judged.labels[..., None] == policy.classes
-    alone, _ = policy.fuser.alone(outputs)
-    conflicts = ConflictCheck(config, health).measure(alone, quality, is_label)
+    alone = policy.fuser.each_alone(*policy.fuser.screened(outputs))
+    conflicts = ConflictCheck(config, health).measure(alone, quality, judged.labels)
     is_right = (judged.verdicts == ACT) & (judged.labels == labels.reshape(len(labels), -1))
     if is_right.sum() < 2 * FEWEST_ROWS:
         return {}

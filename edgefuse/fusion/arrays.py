@@ -43,6 +43,26 @@ def top_class(x: np.ndarray) -> np.ndarray:
     return n_classes - (is_top * countdown).max(axis=-1).astype(np.intp)
 
 
+def label_mask(labels: np.ndarray, n_classes: int) -> np.ndarray:
+    """Return bool (..., classes), true at each of the class indexes `labels` (...)."""
+    # With rows innermost, the reductions over classes are ten times as fast.
+    return np.equal(labels[..., None], np.arange(n_classes), order="F")
+
+
+def at_label(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the values of `x` (..., classes) at the class indexes `labels` (...)."""
+    if isinstance(labels, np.ndarray) and labels.size == 1:  # so it is one column
+        return x[..., labels.item()]
+    if x.shape[-1] == 2:
+        return np.where(labels, x[..., 1], x[..., 0])
+    return (x * label_mask(labels, x.shape[-1])).sum(axis=-1)
+
+
+def may_have_any(x: Any) -> Any:
+    """Say whether any value is not 0. A traced one may be, so a graph takes no short cut."""
+    return not isinstance(x, np.ndarray) or np.count_nonzero(x)  # a third of the cost of `any`
+
+
 def is_shared(table: np.ndarray) -> bool:
     """Say whether it has one row, which serves all. A traced one stands for any number."""
     return isinstance(table, np.ndarray) and len(table) == 1
@@ -62,7 +82,7 @@ class BySignalSet(Generic[T]):
     def __call__(self, *tables: np.ndarray) -> T:
         key = b""
         for table in tables:
-            if not is_shared(table) and _rows_differ(table):
+            if not is_shared(table) and (not len(table) or may_have_any(table != table[:1])):
                 return self._function(*tables)
             key += table[0].tobytes()
         if (found := self._known.get(key)) is None:
@@ -101,7 +121,3 @@ def gathered(
         for table, x in zip(whole, tables, strict=True):
             table[part[0]] = x
     return whole
-
-
-def _rows_differ(table: np.ndarray) -> bool:
-    return not isinstance(table, np.ndarray) or not len(table) or bool((table != table[0]).any())

@@ -54,7 +54,7 @@ class ExitPlan:
             for s in stage:
                 skipped[:, s] = is_settled
                 so_far[s] = True
-            if not len(rows := np.flatnonzero(~is_settled)):
+            if not len(rows := (~is_settled).nonzero()[0]):
                 continue
             if fetch is not None:
                 fetch(stage, rows)

@@ -28,7 +28,6 @@ _CACHE_BYTES = 8 << 20  # for what is bound to all the sets of signals that have
 _BYTES_PER_SET = 16 << 10  # Python's own objects
 
 Features = dict[Stack, np.ndarray]  # each is (rows, its signals, features)
-Screened = tuple[Features, np.ndarray]
 
 
 class Gating:
@@ -67,22 +66,23 @@ class Gating:
 class Fuser(Parameters):
     """Turns the signals' outputs into log-odds, and those into probabilities."""
 
-    def fuse(
-        self, outputs: Outputs, screened: Screened | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def fuse(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         """Return one block's log-odds (rows, classes), and the qualities that they rest on.
 
         The qualities are float32 (rows or 1, signals), and 0 where a signal is missing or unusable.
-        Here and in `alone`, `screened` saves working that out again.
         """
-        features, quality = screened or self.screened(outputs)
+        features, quality = self.screened(outputs)
+        return self.log_odds(features, quality), quality
+
+    def log_odds(self, features: Features, quality: np.ndarray) -> np.ndarray:
+        """Return the log-odds (rows, classes), from what `screened` gave."""
         gating = self._gating(quality)
         if not self.is_linear:
-            return self._pooled(features, quality).sum(axis=1) + gating.base, quality
+            return self._pooled(features, quality).sum(axis=1) + gating.base
         scores = gating.bias
         for stack, x in features.items():
             scores = gating.weigh(stack, x).sum(axis=1) + scores
-        return scores, quality
+        return scores
 
     def scores(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         """Return log-odds (rows, classes), and bool (rows, signals) for the signals used."""
@@ -106,16 +106,22 @@ class Fuser(Parameters):
             added = added + self.offset * present / np.maximum(present.sum(1, keepdims=True), 1)
         return added.astype(np.float32, copy=False).swapaxes(0, 1)
 
-    def alone(
-        self, outputs: Outputs, screened: Screened | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def alone(self, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         """Return each signal's evidence as if it were the only one, (signals, rows, classes).
 
         Second comes the quality (rows, signals) of each reading, 0 where it is unusable.
         """
-        features, quality = screened or self.screened(outputs)
-        evidence = self._alone(features, (quality > 0).astype(np.float32))
-        return evidence.transpose((1, 0, 2)), quality * np.ones((outputs.n_rows, 1), np.float32)
+        features, quality = self.screened(outputs)
+        evidence = self.each_alone(features, quality)
+        return evidence.swapaxes(0, 1), quality * np.ones((outputs.n_rows, 1), np.float32)
+
+    def each_alone(self, features: Features, quality: np.ndarray) -> np.ndarray:
+        """Return that evidence as (rows, signals, classes), from what `screened` gave."""
+        present = quality > 0
+        added = self._by_signal(features, self._ungated(present))
+        for confinement in self._confinements:
+            added = confinement.apply(added, present, alone=True)
+        return added
 
     def gates(self, quality: np.ndarray) -> np.ndarray:
         """Return the weights (..., signals) for qualities that are 0 where a signal is missing."""
@@ -127,7 +133,7 @@ class Fuser(Parameters):
         """The size of the largest array that fusing one row takes."""
         return sum(max(m.n_inputs, self.n_classes) for m in self.maps)
 
-    def screened(self, outputs: Outputs) -> Screened:
+    def screened(self, outputs: Outputs) -> tuple[Features, np.ndarray]:
         """Return the outputs' features, and their qualities (rows or 1, signals), 0 if unusable."""
         given, values = outputs.given, outputs.values
         if not given:  # a blank stands in, so that the results have their rows
@@ -144,26 +150,21 @@ class Fuser(Parameters):
 
     def _pooled(self, features: Features, quality: np.ndarray) -> np.ndarray:
         """Return each signal's part in the evidence, (rows, signals, classes), however pooled."""
-        present, prior = (quality > 0).astype(np.float32), self.signal_prior
+        present = quality > 0
+        prior = self.signal_prior
         if self.sharpness is not None:
-            alone = self._alone(features, present)
+            alone = self.each_alone(features, quality)
             added = pooling.linear_pool(alone, quality * self.quality, prior, self.sharpness)
         else:
             added = self._by_signal(features, self._gating(quality))
             if self.trust is not None:
-                cues = pooling.trust_cues(self._alone(features, present), present, prior)
+                cues = pooling.trust_cues(self.each_alone(features, quality), present, prior)
                 added = added * pooling.trust_factors(cues, self.trust)[..., None]
             for confinement in self._confinements:
                 added = confinement.apply(added, present, alone=False)
         if self.after is None:
             return added
         return added * self.after if self.after.ndim == 1 else apply_matrices(self.after.T, added)
-
-    def _alone(self, features: Features, present: np.ndarray) -> np.ndarray:
-        added = self._by_signal(features, self._ungated(present))
-        for confinement in self._confinements:
-            added = confinement.apply(added, present, alone=True)
-        return added
 
     def _by_signal(self, features: Features, gating: Gating) -> np.ndarray:
         """Return gated evidence (rows, signals, classes) in the config's order, 0 if not given."""
@@ -199,10 +200,11 @@ class Fuser(Parameters):
     @cached_property
     def _ungated(self) -> Callable[[np.ndarray], Gating]:
         """Like `_gating`, with a gate of 1 for each signal that is present."""
-        return BySignalSet(
-            lambda present: Gating([present[..., None]], self._offsets, self.log_prior),
-            self._most_sets,
-        )
+
+        def ungated(present: np.ndarray) -> Gating:
+            return Gating([present.astype(np.float32)[..., None]], self._offsets, self.log_prior)
+
+        return BySignalSet(ungated, self._most_sets)
 
     @cached_property
     def _offsets(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter, methodcaller
 from typing import Any
@@ -97,11 +97,13 @@ class Outputs:
 
         The latter may also hold numbers, which scale the qualities.
         """
+        values = self.values
+        quality = self.quality
         if keep.ndim == 1:
-            values = [x if kept else None for x, kept in zip(self.values, keep, strict=True)]
-            return replace(self, values=values)
-        quality = keep.astype(np.float32) if self.quality is None else self.quality * keep
-        return replace(self, quality=quality)
+            values = [x if kept else None for x, kept in zip(values, keep.tolist(), strict=True)]
+        else:
+            quality = keep.astype(np.float32) if quality is None else quality * keep
+        return Outputs(values, self.n_rows, quality, self.odd, self.digests, self.crops)
 
 
 def join_rows(

@@ -14,7 +14,7 @@ import numpy as np
 
 from edgefuse.config.spec import Config, Costs
 from edgefuse.fusion import rule as verdict
-from edgefuse.fusion.arrays import top_class
+from edgefuse.fusion.arrays import at_label, label_mask, may_have_any, top_class
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.rule import SLACK, VERDICTS, Rule, set_ids
 from edgefuse.fusion.softmax import NO, YES, as_heads, by_class, capped, softmax
@@ -65,7 +65,7 @@ class Policy:
         self._quality = np.array([s.quality for s in signals], np.float32) * self._is_evidence
         sees_head = fuser.sees if config.multi_label else True
         self._sees_head = (sees_head & self._is_evidence[:, None]).astype(np.float32)
-        # A last row serves the sets that sort after every certified one.
+        # A last row serves the sets that sort after every validated one.
         last_row = np.zeros((1, *rule.thresholds.shape[1:]))
         self._thresholds = np.concatenate((rule.thresholds - SLACK, last_row), dtype=np.float32)
         self._guards = np.concatenate((rule.guards, last_row), dtype=np.float32)
@@ -175,7 +175,8 @@ class Limits:
     def __post_init__(self) -> None:
         self.if_unsure = np.maximum(self.mildest, verdict.UNSURE)
         abstains = self.mildest >= verdict.TOO_LITTLE
-        self.abstains = abstains if abstains.any() and not self.policy.config.multi_label else None
+        withholds_label = not self.policy.config.multi_label and may_have_any(abstains)
+        self.abstains = abstains if withholds_label else None
 
     def judge(self, scores: np.ndarray) -> Judgement:
         """Apply the rule to log-odds (rows, classes)."""
@@ -186,18 +187,18 @@ class Limits:
         probabilities = capped(uncapped, policy.fuser.cap, policy.fuser.floor)
 
         ranks = heads + _FAVOUR_YES if multi_label else heads
-        is_sure = probabilities >= self.thresholds
+        verdicts = self.mildest
         if policy.costs:
             is_cheapest, beats_asking = policy.costs.compare(uncapped)
             ranks = np.where(is_cheapest, ranks, -np.inf)
-            is_sure = is_sure & beats_asking
+            verdicts = np.where(beats_asking, verdicts, self.if_unsure)
         labels = top_class(ranks)
-        # With rows innermost, as in `scores`, the reductions over classes are ten times as fast.
-        is_label = np.equal(labels[..., None], policy.classes, order="F")
-        confidences = (probabilities * is_label).sum(axis=-1)
+        confidences = at_label(probabilities, labels)
+        is_sure = confidences >= at_label(self.thresholds, labels)
+        verdicts = np.where(is_sure, verdicts, self.if_unsure)
 
-        verdicts = np.where((is_sure & is_label).any(axis=-1), self.mildest, self.if_unsure)
         if policy.has_guards:
+            is_label = label_mask(labels, heads.shape[-1])
             if policy.is_normal is None:
                 is_too_likely = (uncapped >= self.guards) & ~is_label
             else:
@@ -208,7 +209,7 @@ class Limits:
             code = verdict.UNSURE if multi_label else verdict.GUARDED
             verdicts = np.maximum(verdicts, is_too_likely.any(axis=-1) * code)
         if self.is_barred is not None:
-            is_guess = (self.is_barred & is_label).any(axis=-1)
+            is_guess = at_label(self.is_barred, labels) > 0
             verdicts = np.maximum(verdicts, is_guess * verdict.UNIDENTIFIED)
             labels = np.where(is_guess, -1, labels)  # no one is named on circumstances alone
         if floor := policy.rule.spec.block_below:
@@ -242,11 +243,11 @@ class _ExpectedCosts:
     def compare(self, uncapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return which classes are the cheapest to act on, and whether that beats asking.
 
-        `uncapped` and the first are (rows, heads, classes per head); the second (rows, heads, 1).
+        `uncapped` and the first are (rows, heads, classes per head); the second (rows, heads).
         """
         other, ask = self._costs.other, self._costs.ask
         listed = uncapped.reshape((-1, self._width))[:, self._listed]
         expected = (listed @ self._extra).reshape(uncapped.shape) + other * (1 - uncapped)
         least = expected.min(axis=-1, keepdims=True)
         is_cheapest = expected <= least + _COST_TIE * (least + other)
-        return is_cheapest, least <= (np.inf if ask is None else ask)
+        return is_cheapest, least[..., 0] <= (np.inf if ask is None else ask)

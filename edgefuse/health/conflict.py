@@ -16,8 +16,8 @@ from __future__ import annotations
 import numpy as np
 
 from edgefuse.config.spec import Config
-from edgefuse.fusion.arrays import rows_innermost
-from edgefuse.fusion.rule import ACT, CONFLICT
+from edgefuse.fusion.arrays import at_label, may_have_any
+from edgefuse.fusion.rule import ACT, CONFLICT, head_shape
 from edgefuse.fusion.softmax import YES
 from edgefuse.health.norms import Health
 from edgefuse.health.veto import Fusion
@@ -26,7 +26,7 @@ _ONE = np.float32(1)
 
 
 class ConflictCheck:
-    """One artifact's. Its methods take evidence (signals, rows, classes), from `Fuser.alone`."""
+    """The check, with the limits that one artifact was fitted with."""
 
     def __init__(self, config: Config, health: Health) -> None:
         self._multi_label = config.multi_label
@@ -37,29 +37,29 @@ class ConflictCheck:
         self._counts = np.array([own is not None for own in norms], np.float32)
         reaches = [own.reach if own else 0 for own in norms]
         self._reaches = np.array(reaches, np.float32)[:, None, None]
-        self._answers = np.arange(2 if config.multi_label else len(config.classes))
         highest = max(health.conflicts.values(), default=(0,) * (1 + config.multi_label))
         limits = [health.conflicts.get(name, highest) for name in config.classes]  # it may be new
-        self._limits = np.array(limits, np.float32).reshape(-1, len(self._answers))
+        heads = head_shape(len(config.classes), config.multi_label)
+        self._limits = np.array(limits, np.float32).reshape(1, *heads)
 
-    def measure(self, alone: np.ndarray, quality: np.ndarray, is_label: np.ndarray) -> np.ndarray:
+    def measure(self, alone: np.ndarray, quality: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return the conflict (rows, heads): the most, over the answers other than the label.
 
         Parameters
         ----------
+        alone : (rows, signals, classes), from `Fuser.each_alone`
         quality : float32 (rows or 1, signals), as each counted in the sum
-        is_label : bool (rows, heads, answers)
+        labels : int (rows, heads)
         """
-        evidence = rows_innermost(alone.transpose((1, 0, 2))) * (quality * self._counts)[..., None]
-        is_label = is_label[:, None]
+        evidence = alone * (quality * self._counts)[..., None]
+        labels = labels[:, None]
         if self._multi_label:  # the only other answer is the opposite one
-            support = (evidence * np.where(is_label[..., YES], _ONE, -_ONE))[..., None]
+            support = (evidence * np.where(labels == YES, _ONE, -_ONE))[..., None]
         else:
-            evidence = evidence[:, :, None]
-            support = (evidence * is_label).sum(axis=-1, keepdims=True) - evidence
+            support = (at_label(evidence, labels[..., 0])[..., None] - evidence)[:, :, None]
         loud = support.max(axis=1)
         # Several that are each louder than they ever were in fitting may share one fault.
-        if (is_beyond := support > self._reaches).any():
+        if may_have_any(is_beyond := support > self._reaches):
             loud = np.maximum(loud, (support * is_beyond).sum(axis=1))
         squares = (loud * (loud - support.sum(axis=1))).max(axis=-1)
         return np.sqrt(np.maximum(squares, 0))
@@ -67,7 +67,7 @@ class ConflictCheck:
     def apply(self, alone: np.ndarray, fusion: Fusion) -> np.ndarray:
         """Return the verdicts (rows, heads), asking where an action has too much conflict."""
         _, labels, _, verdicts = fusion.judgement
-        is_label = np.equal(labels[..., None], self._answers, order="F")
-        limits = (self._limits * is_label).sum(axis=-1)
-        is_over = self.measure(alone, fusion.quality, is_label) > limits
+        is_over = self.measure(alone, fusion.quality, labels) > at_label(self._limits, labels)
+        if not may_have_any(is_over):
+            return verdicts
         return np.where(is_over & (verdicts == ACT), CONFLICT, verdicts)

@@ -82,6 +82,9 @@ class FrozenInputs:
             if run.length_s > self._limits_s.get(reading, math.inf)
             for s in self._config.takers(reading)
         }
+        if not problems:
+            self.state = CALM
+            return
         names = list(self._config.signals)
         alarms = {names[s]: problem for s, problem in problems.items()}
-        self.state = HealthState(dict.fromkeys(problems, DROPPED), problems, alarms, not problems)
+        self.state = HealthState(dict.fromkeys(problems, DROPPED), problems, alarms, is_calm=False)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgefuse.fusion import reasons
-from edgefuse.fusion.arrays import extremes, rows_innermost
+from edgefuse.fusion.arrays import extremes, may_have_any, rows_innermost
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.screen import LARGEST
 from edgefuse.fusion.shapes import is_real, need
@@ -56,7 +56,7 @@ class OutputRange:
         least, most = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
         # The screen refuses what is larger still.
         is_far = self.is_far(least, most) & (least >= -LARGEST) & (most <= LARGEST)
-        if not is_far.any():
+        if not may_have_any(is_far):
             return x, is_far
         if self.is_log_odds:
             span = np.float32(self.high - self.low)
@@ -82,7 +82,7 @@ def pulled_in(outputs: Outputs, ranges: Mapping[int, OutputRange]) -> Outputs:
             continue
         with np.errstate(all="ignore"):
             x, is_far = limits.pull_in(rows_innermost(x.astype(np.float32, copy=False)))
-        if is_far.any():
+        if may_have_any(is_far):
             values = [*outputs.values[:s], x, *outputs.values[s + 1 :]]
             odd = is_far * (np.arange(len(values)) == s) * np.int16(FAR)
             odd = odd if outputs.odd is None else np.maximum(outputs.odd, odd)
@@ -208,11 +208,12 @@ class InputRange:
         low, high = self.limits
         if measures.shape[1] != len(low):  # an open axis, at a size that fitting never saw
             return {}
-        under, over = measures < low, measures > high
-        if not (under | over).any():
+        under = measures < low
+        over = measures > high
+        if not may_have_any(is_outside := under | over):
             return {}
         split = len(low) - self.n_channels
-        kinds = (under[:, split:], (under | over)[:, :split], over[:, split:])
+        kinds = (under[:, split:], is_outside[:, :split], over[:, split:])
         found = np.array([kind.any(axis=1) for kind in kinds])
         rows = np.flatnonzero(found.any(axis=0)).tolist()
         return {row: INPUT_PROBLEMS[found[:, row].argmax()] for row in rows}

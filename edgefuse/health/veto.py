@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.fusion.fuser import Fuser, Screened
+from edgefuse.fusion.arrays import may_have_any
+from edgefuse.fusion.fuser import Features, Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.policy import Judgement, Policy
 from edgefuse.fusion.rule import ACT, DOUBTED
@@ -31,12 +32,12 @@ _RARE = np.log(0.5)  # a rare class has at most half the prior of the commonest
 
 
 class Fusion(NamedTuple):
-    """Log-odds (rows, classes), their qualities (rows, signals), and the rule's answer."""
+    """Log-odds (rows, classes), the rule's answer, and the qualities and features behind them."""
 
     scores: np.ndarray
     quality: np.ndarray
     judgement: Judgement
-    screened: Screened
+    features: Features
 
 
 def weighted(outputs: Outputs, degrees: np.ndarray, weights: np.ndarray) -> Outputs:
@@ -111,7 +112,7 @@ class Veto:
         may_tip = speaks_for_all | (is_protected & is_raised).any(axis=-1)
         objects = objects | (may_tip & differs(given))
         # or by being needed for the action.
-        if still_counts.any():
+        if may_have_any(still_counts):
             trusted = judged(weighted(pulled, degrees, _TRUSTED_ONLY))
             objects = objects | (still_counts & differs(trusted))
 

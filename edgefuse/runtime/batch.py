@@ -105,15 +105,15 @@ class Batch:
             return np.fromiter(self.names(self.label_matrix), object, len(self))
         return self.scopes.labels[self.label_indexes]
 
-    @cached_property
+    @property
     def confidences(self) -> np.ndarray:
         """Float32 (rows,). With `multi_label`, that of the least sure yes or no."""
-        return self.judgement.confidences.min(axis=1)
+        return _over_heads(np.minimum, self.judgement.confidences)
 
-    @cached_property
+    @property
     def verdicts(self) -> np.ndarray:
         """Int (rows,) into `verdict_names`: the gravest of the row's heads."""
-        return self.judgement.verdicts.max(axis=1)
+        return _over_heads(np.maximum, self.judgement.verdicts)
 
     @property
     def class_verdicts(self) -> np.ndarray:
@@ -133,12 +133,12 @@ class Batch:
     @cached_property
     def actions(self) -> np.ndarray:
         """Object (rows,): "act", "ask", "block" or "abstain"."""
-        return self.verdict_names[self.verdicts, 0]
+        return self.verdict_names[:, 0][self.verdicts]
 
     @cached_property
     def reasons(self) -> np.ndarray:
         """Object (rows,): why each did not act, or None."""
-        return self.verdict_names[self.verdicts, 1]
+        return self.verdict_names[:, 1][self.verdicts]
 
     @cached_property
     def missing(self) -> dict[str, np.ndarray]:
@@ -164,15 +164,17 @@ class Batch:
     def subjects(self) -> list[list[dict[str, Any]]]:
         """For each row, what each box of a crop came to. The decision is about the first."""
         subjects: list[list[dict[str, Any]]] = [[] for _ in range(len(self))]
+        is_blocked = self.verdicts >= len(VERDICTS)  # by a check
         for row, (boxes, is_usable, judgement, _) in self._subjects.items():
             each = replace(self, judgement=judgement, outputs=Outputs([], len(boxes)))
+            confidences = _rounded(each.confidences)
             for i, box in enumerate(boxes):
-                subject = {"box": list(box), "label": None, "confidence": None, "action": "abstain"}
+                subject: dict[str, Any] = {"box": list(box), "label": None, "confidence": None}
+                subject["action"] = "abstain"
                 if is_usable[i]:
                     subject["labels" if self.multi_label else "label"] = each.labels[i]
-                    subject["confidence"] = round(each.confidences.item(i), 7)
-                    is_blocked = self.verdicts[row] >= len(VERDICTS)  # by a check
-                    subject["action"] = self.actions[row] if is_blocked else each.actions[i]
+                    subject["confidence"] = confidences[i]
+                    subject["action"] = self.actions[row] if is_blocked[row] else each.actions[i]
                 subjects[row].append(subject)
         return subjects
 
@@ -208,38 +210,43 @@ class Batch:
 
     def records(self, boxes: bool = False) -> Iterator[dict[str, Any]]:
         """Yield each row as `edgefuse run` prints it."""
-        n_rows = len(self)
-        has_crop = self.scopes.has_crop
+        metadata = self.metadata
         multi_label = self.multi_label
+        has_crop = self.scopes.has_crop
         calibrated = self.calibrated
-        labels, confidences = self.labels.tolist(), self.confidences.tolist()
-        verdicts = self.verdict_names[self.verdicts].tolist()
         unsure = self._unsure() if multi_label else iter(())
-        optional = {
-            "site": self.metadata.site.by_row(n_rows),
-            "task": self.metadata.task.by_row(n_rows),
-            "ref": self.metadata.ref.by_row(n_rows),
-        }
-        for row, missing in enumerate(self.missing_by_row()):
-            record: dict[str, Any] = {} if self.ids is None else {"id": self.ids.item(row)}
-            record["label"] = None if multi_label else labels[row]
-            record["confidence"] = round(confidences[row], 7)
-            record["action"], record["reason"] = verdicts[row]
-            record["missing"] = missing
-            record["calibrated"] = calibrated
-            for key, names in optional.items():
+        named = {"site": metadata.site, "task": metadata.task, "ref": metadata.ref}
+        optional = [(key, x.by_row(len(self))) for key, x in named.items() if any(x.distinct)]
+        columns = zip(
+            self.scopes.labels[self.label_indexes].tolist(),
+            _rounded(self.confidences),
+            self.actions.tolist(),
+            self.reasons.tolist(),
+            self.missing_by_row(),
+            strict=True,
+        )
+        for row, (label, confidence, action, reason, missing) in enumerate(columns):
+            record = {
+                "label": label,
+                "confidence": confidence,
+                "action": action,
+                "reason": reason,
+                "missing": missing,
+                "calibrated": calibrated,
+            }
+            for key, names in optional:
                 if names[row]:
                     record[key] = names[row]
             if multi_label:
-                record["labels"] = list(labels[row])
+                record["labels"] = list(self.labels[row])
                 record |= next(unsure)
-            if self.metadata.parts:
-                record |= self.metadata.parts[row]
+            if metadata.parts:
+                record |= metadata.parts[row]
             if has_crop:
                 record["subjects"] = self.subjects[row]
             if boxes:
                 record["boxes"] = self.boxes[row]
-            yield record
+            yield record if self.ids is None else {"id": self.ids.item(row)} | record
 
     def to_frame(self) -> Any:
         """Return a pandas frame of `label`, `confidence`, `action` and each class's probability."""
@@ -297,3 +304,13 @@ class Batch:
             why[self.skipped[:, s]] = reasons.SKIPPED
         why[self.used[:, s]] = None
         return why
+
+
+def _rounded(confidences: np.ndarray) -> list[float]:
+    """Drop the digits that float32 does not have."""
+    return confidences.astype(np.float64).round(7).tolist()
+
+
+def _over_heads(join: np.ufunc, table: np.ndarray) -> np.ndarray:
+    """Return (rows,), from (rows, heads)."""
+    return table[:, 0] if table.shape[1] == 1 else join.reduce(table, axis=1)

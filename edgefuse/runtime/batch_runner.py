@@ -32,6 +32,7 @@ class BatchRunner:
         live: bool = False,
     ) -> None:
         self.ran: dict[Node, NodeOutputs] = {}
+        self.functions: set[str] = set()
         self._columns = columns
         self._metadata = metadata
         self._progress = progress or (lambda step, share: None)

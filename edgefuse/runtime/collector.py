@@ -16,7 +16,7 @@ from edgefuse.health.ranges import ExtremesByInput
 from edgefuse.models.boxes import Crops, Found, Selection
 from edgefuse.runtime.inspection import Inspection
 from edgefuse.runtime.nodes import Node, NodeOutputs
-from edgefuse.runtime.readings import Columns, Lazy, RowMetadata, side_by_side
+from edgefuse.runtime.readings import Columns, RowMetadata, side_by_side
 from edgefuse.runtime.signals import Signal
 
 Note = tuple[int, np.ndarray | int, str]  # a signal, some row indexes, and why it is missing there
@@ -27,6 +27,7 @@ class Runner(Protocol):
     """Runs models: with timeouts and threads for one row, or stacked for many."""
 
     ran: dict[Node, NodeOutputs]
+    functions: set[str]  # the readings that are `Lazy`, as only those of a single row can be
 
     def run(self, wanted: Sequence[tuple[Node, np.ndarray]]) -> None:
         """Run each node on those of its row indexes that it has not had, and add it to `ran`."""
@@ -68,10 +69,11 @@ class Collector:
         self._n_readings = len(config.readings)
         with np.errstate(all="ignore"):
             for signal in signals:
-                if signal.model and _is_function(columns.get(signal.name + OUTPUT_SUFFIX)):
+                if signal.model and signal.name + OUTPUT_SUFFIX in runner.functions:
                     signal = signal.given
-                names, is_expired = signal.node.readings, signal.index in expired
-                if signal.model or is_expired or any(map(_is_function, map(columns.get, names))):
+                names = signal.node.readings
+                is_expired = signal.index in expired
+                if signal.model or is_expired or not runner.functions.isdisjoint(names):
                     self._offer(signal, columns, is_expired)
                 elif (column := side_by_side(columns, names)) is not None:
                     self._store(signal, column)
@@ -86,17 +88,14 @@ class Collector:
         if not (wanted and self._runner):
             return
         self._runner.run([(signal.node, own) for signal, own in wanted.items()])
-        for signal, own in wanted.items():
-            ran = self._runner.ran[signal.node]
-            for row in own.tolist() if ran.reasons or ran.seen else ():
-                if row in ran.reasons:
-                    self.notes.append((signal.index, row, ran.reasons[row]))
-                if row in ran.seen:
-                    self._note_inputs(row, ran.seen[row])
-            with np.errstate(all="ignore"):
-                self._store(signal, ran.outputs[own], own)
-                for row in ran.crops.keys() & own.tolist() if ran.crops else ():
-                    self._store_crops(signal, row, ran.crops[row])
+        with np.errstate(all="ignore"):
+            for signal, own in wanted.items():
+                self._take(signal, self._runner.ran[signal.node], own)
+
+    def fetch_rows(self, rows: np.ndarray) -> None:
+        """Give every signal its outputs on some row indexes."""
+        if len(rows):
+            self.fetch(self.runnable, np.sort(rows))
 
     def fetch_all(self) -> Outputs:
         """Run every model on every row that it can use."""
@@ -126,6 +125,17 @@ class Collector:
                 can_run[row] = False
         self._signals[s] = signal
         self.runnable[s] = can_run
+
+    def _take(self, signal: Signal, ran: NodeOutputs, rows: np.ndarray) -> None:
+        """Keep what a signal's node gave on some row indexes."""
+        for row in rows.tolist() if ran.reasons or ran.seen or ran.crops else ():
+            if row in ran.reasons:
+                self.notes.append((signal.index, row, ran.reasons[row]))
+            if row in ran.seen:
+                self._note_inputs(row, ran.seen[row])
+            if row in ran.crops:
+                self._store_crops(signal, row, ran.crops[row])
+        self._store(signal, ran.outputs.take(rows, 0), rows)
 
     def _store(
         self, signal: Signal, column: Column, rows: np.ndarray | None = None
@@ -182,8 +192,3 @@ def apply_notes(why: np.ndarray, notes: Sequence[Note], signal: int) -> None:
     for s, rows, reason in reversed(notes):
         if s == signal:
             why[rows] = reason
-
-
-def _is_function(column: Column | None) -> bool:
-    """Only a single row can have one."""
-    return isinstance(column, list) and isinstance(column[0], Lazy)

@@ -29,17 +29,16 @@ class Decision:
     batch : the block of one row that it is a view of. Pickling leaves it out
     """
 
+    action: Action
+    reason: str | None
     id: int | None = None
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        scopes, (_, labels, confidences, verdicts) = batch.scopes, batch.judgement
-        self.multi_label: bool = scopes.artifact.config.multi_label
-        self.label: str | None = None if self.multi_label else scopes.labels[labels.item()]
-        self.confidence = self._as_float64(confidences.item(confidences.argmin()))
-        verdict = verdicts.item(verdicts.argmax())
-        self.action: Action = scopes.verdicts.item(verdict, 0)
-        self.reason: str | None = scopes.verdicts.item(verdict, 1)
+        self.multi_label: bool = batch.multi_label
+        self.label: str | None = batch.scopes.labels[batch.label_indexes.item()]
+        self.confidence = self._as_float64(batch.confidences.item())
+        self.action, self.reason = batch.scopes.verdicts[batch.verdicts.item()].tolist()
 
     @cached_property
     def probabilities(self) -> np.ndarray:

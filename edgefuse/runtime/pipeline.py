@@ -14,7 +14,7 @@ from itertools import groupby
 
 import numpy as np
 
-from edgefuse.fusion.arrays import RowIndex, block_rows, gathered
+from edgefuse.fusion.arrays import RowIndex, gathered, may_have_any
 from edgefuse.fusion.early_exit import ExitPlan
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.policy import Judgement
@@ -71,7 +71,7 @@ class Pipeline:
         self._stream = stream
         self._collector = collector
         self._metadata = metadata
-        self._carryover = carryover
+        self._carryover = carryover or Carryover()
         self._outputs = collector.outputs
         self._parts = scopes.parts(metadata)
         self._skipped: np.ndarray | None = None  # bool (rows, signals), by early exit
@@ -89,8 +89,10 @@ class Pipeline:
             self._collector.fetch_all()
         if self._stream.watches:
             for (site, _), rows in split(self._metadata.in_order(), self._metadata.site):
-                self._watch_inputs(site, rows)
-                self._watch(site, rows)
+                health = self._stream.at(site)
+                self._watch_inputs(health, rows)
+                self._watch(health, rows)
+                self._alarms[site] = health.alarms
         if self._skipped is not None:
             self._hide_skipped(self._skipped)
         if self._stream.histories:
@@ -121,55 +123,55 @@ class Pipeline:
         def score(signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             scores, quality, degrees = self._fuse(outputs.only(signals))
             is_enough = self._parts[0][1].limits(quality).is_enough  # the same in every scope
-            return scores, is_enough & ~degrees.any(axis=1)
+            if may_have_any(degrees):
+                is_enough = is_enough & ~degrees.any(axis=1)
+            return scores, is_enough
 
         return plan.skipped(outputs.n_rows, len(outputs.values), score, self._collector.fetch)
 
-    def _watch_inputs(self, site: str, rows: np.ndarray) -> None:
+    def _watch_inputs(self, health: SiteHealth, rows: np.ndarray) -> None:
         """Note on which of one site's rows a reading has long been the same."""
-        health, digests = self._stream.at(site), self._outputs.digests
+        digests = self._outputs.digests
         if digests is None:
             if health.frozen.state.is_calm:
                 return
             digests = np.zeros((self._outputs.n_rows, 0))
-        states = health.follow_inputs(digests[rows], self._metadata.time_s[rows])
-        for state, places in groupby(range(len(rows)), states.__getitem__):
-            own = rows[list(places)]
-            self._note_state(own, state)
-            if state.doubts and self._skipped is not None:
-                self._skipped[own] = False
-                self._collector.fetch(range(len(self._outputs.values)), np.sort(own))
+        states = health.follow_inputs(digests.take(rows, 0), self._metadata.time_s[rows])
+        for state, positions in groupby(range(len(rows)), states.__getitem__):
+            if not state.is_calm:
+                own = rows[list(positions)]
+                self._note_state(own, state)
+                if self._skipped is not None:
+                    self._skipped[own] = False
+                    self._collector.fetch_rows(own)
 
-    def _watch(self, site: str, rows: np.ndarray) -> None:
+    def _watch(self, health: SiteHealth, rows: np.ndarray) -> None:
         """Take one site's rows through its watch, and note what it held on each."""
-        health = self._stream.at(site)
-        most_rows = block_rows(self._scopes.artifact.fuser.values_per_row)
         while len(rows):
             # Under early exit, what is run depends on the watch's state, so that must be known.
-            n_rows = most_rows if self._skipped is None else health.rows_until_update
-            some, rows = rows[:n_rows], rows[n_rows:]
-            for length, state in self._follow(health, some):
-                self._note_state(some[:length], state)
-                some = some[length:]
-        self._alarms[site] = health.alarms
+            n_rows = health.block_rows if self._skipped is None else health.rows_until_update
+            for length, state in self._follow(health, rows[:n_rows]):
+                self._note_state(rows[:length], state)
+                rows = rows[length:]
 
     def _follow(self, health: SiteHealth, rows: np.ndarray) -> list[tuple[int, HealthState]]:
-        n_signals, carryover = len(self._outputs.values), self._carryover
-        is_repeat = carryover is not None and carryover.is_repeat
+        """Show the watch what is new on some rows. Return what `SiteHealth.follow` does."""
+        state = health.watch.state
+        carryover = self._carryover
         unseen = None
         if (skipped := self._skipped) is not None:
-            if health.watch.state.doubts:  # while any signal is in doubt, all of them count
+            if state.doubts:  # while any signal is in doubt, all of them count
                 skipped[rows] = False
-            unseen = skipped[rows]
-            if not (is_repeat and health.watch.state.is_calm):
-                is_audited = health.wants_all(len(rows))
-                self._collector.fetch(range(n_signals), np.sort(rows[is_audited]))
-                unseen[is_audited] = False
-        if is_repeat:
-            return [(len(rows), health.watch.state)]
+            unseen = skipped.take(rows, 0)
+            if not (carryover.is_repeat and state.is_calm):
+                audited = health.next_audited()
+                self._collector.fetch_rows(rows[audited])
+                unseen[audited] = False
+        if carryover.is_repeat:
+            return [(len(rows), state)]
         outputs = self._outputs.take(rows)
-        if carryover and carryover.stale:
-            outputs = outputs.only(np.array([s not in carryover.stale for s in range(n_signals)]))
+        for s in carryover.stale:
+            outputs.values[s] = None
         return health.follow(outputs if unseen is None else outputs.only(~unseen))
 
     def _note_state(self, rows: np.ndarray, state: HealthState) -> None:
@@ -208,7 +210,7 @@ class Pipeline:
         now = self._scopes.artifact.fuser.probabilities(scores)
         is_informed = quality.max(axis=1) > 0
 
-        carryover = self._carryover or Carryover()
+        carryover = self._carryover
         streams = split(rows, metadata.site, metadata.group)
         for s, history in histories.items():
             if not (carryover.is_repeat and is_informed.all() and s in carryover.recalled):

@@ -51,6 +51,7 @@ class RowRunner:
         results: dict[Node, Result],
     ) -> None:
         self.ran: dict[Node, NodeOutputs] = {}
+        self.functions = {name for name, x in readings.items() if isinstance(x, Lazy)}
         self._scheduler = scheduler
         self._readings = readings
         self._shared: Shared = {STREAM: stream}
@@ -58,20 +59,19 @@ class RowRunner:
 
     def run(self, wanted: Sequence[tuple[Node, np.ndarray]]) -> None:
         """Run each node unless it has run, and add it to `ran`. Detectors go before their crops."""
-        results = self._results
-        self._run(node.detector or node for node, _ in wanted)
-        crops = {node: node.detector for node, _ in wanted if node.detector}
-        for node, detector in crops.items():
-            self._shared[detector] = results[detector]
-            if results[detector].reason:  # which is no failure of the later model
-                results[node] = results[detector]
-        self._run(crops)
+        self._run([node.detector or node for node, _ in wanted])
+        if crops := {node: node.detector for node, _ in wanted if node.detector}:
+            for node, detector in crops.items():
+                first = self._shared[detector] = self._results[detector]
+                if first.reason:  # which is no failure of the later model
+                    self._results[node] = first
+            self._run(crops)
 
     def _run(self, nodes: Iterable[Node]) -> None:
-        nodes = dict.fromkeys(nodes)
-        if due := [node for node in nodes if node not in self._results]:
+        new = [node for node in dict.fromkeys(nodes) if node not in self.ran]
+        if due := [node for node in new if node not in self._results]:
             self._scheduler.run(due, self._readings, self._shared, self._results)
-        for node in nodes:
+        for node in new:
             self.ran[node] = NodeOutputs(np.empty(1, object), np.empty(1, bool))
             self.ran[node].put(0, self._results[node])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.errors import choices
-from edgefuse.fusion.arrays import BySignalSet, RowIndex, blocks
+from edgefuse.fusion.arrays import BySignalSet, RowIndex, blocks, may_have_any
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.policy import Policy
@@ -59,11 +59,10 @@ class Scope:
         """Return the qualities, the degrees of doubt, and then the parts of a `Judgement`."""
 
         def judged(outputs: Outputs) -> Fusion:
-            screened = self.fuser.screened(outputs)
-            scores, quality = self.fuser.fuse(outputs, screened)
+            features, quality = self.fuser.screened(outputs)
+            scores = self.fuser.log_odds(features, quality)
             available = () if skipped is None else ((quality > 0) | skipped,)
-            judgement = self.limits(quality, *available).judge(scores)
-            return Fusion(scores, quality, judgement, screened)
+            return Fusion(scores, quality, self.limits(quality, *available).judge(scores), features)
 
         found = judged(outputs)
         pulled, degrees = self._doubted(outputs, doubts)
@@ -73,11 +72,12 @@ class Scope:
             degrees = degrees * (found.quality > 0)
             found = self._veto.apply(pulled, degrees, found, judged)
         *answer, verdicts = found.judgement
-        if self._conflict is not None and len(outputs.given) > 1 and (verdicts == ACT).any():
+        if self._conflict and len(outputs.given) > 1 and may_have_any(verdicts == ACT):
             # A correction acts on the sum, so the signals compare alike at every site.
-            screened = found.screened if self.fuser is self._general else None
-            alone, _ = self._general.alone(pulled, screened)
-            verdicts = self._conflict.apply(alone, found)
+            screened = found.features, found.quality
+            if self.fuser is not self._general:
+                screened = self._general.screened(pulled)
+            verdicts = self._conflict.apply(self._general.each_alone(*screened), found)
         return found.quality, degrees, *answer, verdicts
 
     def _doubted(
@@ -88,7 +88,7 @@ class Scope:
         if pulled.odd is not None:
             own = np.minimum(pulled.odd, DROPPED)
             doubts = own if doubts is None else np.maximum(doubts, own)
-        return pulled, doubts if doubts is not None and doubts.any() else None
+        return pulled, doubts if doubts is not None and may_have_any(doubts) else None
 
     @cached_property
     def _veto(self) -> Veto:

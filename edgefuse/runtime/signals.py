@@ -137,9 +137,12 @@ class NumericSignal(Signal):
             )
 
     def view(self, column: Column) -> tuple[np.ndarray | None, Faults]:
-        x = self._table(column)
-        is_empty = x is None or (x.size and math.isnan(x.item(0)) and np.isnan(x).all())
-        return (None, {}) if x is None or (is_empty and not self.model) else self.view_table(x)
+        if (x := self._table(column)) is None:
+            return None, {}
+        # The first value settles most tables, with no pass over the rest.
+        if not self.model and x.size and math.isnan(x.item(0)) and np.isnan(x).all():
+            return None, {}
+        return self.view_table(x)
 
     def view_table(self, x: np.ndarray) -> tuple[np.ndarray, Faults]:
         """`view` for float32 (rows, one of `widths`). Refused rows become NaN."""
@@ -161,9 +164,9 @@ class NumericSignal(Signal):
 
     def _table(self, column: Column) -> np.ndarray | None:
         """Return float32 (rows, width), NaN where a row is empty; None if all are."""
-        if isinstance(column, np.ndarray) and (width := self._width_of(column.shape[1:])):
-            x = None if column.dtype == object else as_numbers(column)
-            if x is not None:
+        if isinstance(column, np.ndarray) and column.dtype != object:
+            x = as_numbers(column)
+            if x is not None and (width := self._width_of(x.shape[1:])):
                 return x.reshape(len(x), width).astype(np.float32, copy=False)
         cells = [self._numbers(cell) for cell in column]
         if not (given := [x for x in cells if x is not None]):
@@ -183,9 +186,7 @@ class NumericSignal(Signal):
             cell = self._by_name(cell)
         if (x := as_numbers(cell)) is None:
             raise self._wrong(f"{cell!r:.60}")
-        if x.ndim == 1 and len(x) in self.widths:
-            return x
-        if self._width_of(x.shape):
+        if (x.ndim < 2 and x.size in self.widths) or self._width_of(x.shape):
             return x.ravel()
         if not x.ndim and np.isnan(x):
             return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact
 from edgefuse.artifact.signature import signature
+from edgefuse.fusion.arrays import block_rows
 from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.health.frozen import FrozenInputs
@@ -81,6 +82,7 @@ class SiteHealth:
         self._ranges = artifact.health.output_ranges(artifact.config)
         self.watch = Watch(artifact.config, artifact.fuser, artifact.health)
         self.frozen = FrozenInputs(artifact.config)
+        self.block_rows = block_rows(artifact.fuser.values_per_row)
         self._waiting: list[Outputs] = []
         self._n_waiting = 0
         self._lock = threading.Lock()
@@ -95,10 +97,10 @@ class SiteHealth:
         """How many further rows are sure to be decided under the watch's present state."""
         return max(self.watch.rows_until_update - self._n_waiting, 1)
 
-    def wants_all(self, n_rows: int) -> np.ndarray:
-        """Return bool (n_rows,): which of the next rows need every signal, despite early exit."""
-        counts = np.arange(1, n_rows + 1) + (self.watch.n_rows + self._n_waiting)
-        return counts % (AUDIT_PERIOD if self.watch.state.is_calm else 1) == 0
+    def next_audited(self) -> slice:
+        """Return which of the next rows need every signal, despite early exit."""
+        period = AUDIT_PERIOD if self.watch.state.is_calm else 1
+        return slice(-(self.watch.n_rows + self._n_waiting + 1) % period, None, period)
 
     def follow_inputs(self, digests: np.ndarray, time_s: np.ndarray) -> list[HealthState]:
         """Take the next rows' digests (rows, readings) and times. Return the state on each."""
@@ -114,7 +116,8 @@ class SiteHealth:
             if self._n_waiting < self.watch.rows_until_update:
                 return [(outputs.n_rows, self.watch.state)]
             rows = pulled_in(Outputs.joined(self._waiting), self._ranges)
-            self._waiting, self._n_waiting = [], 0
+            self._waiting = []
+            self._n_waiting = 0
             evidence, quality = self._fuser.alone(rows)
             (n_rows, state), *later = self.watch.observe(evidence, quality > 0, rows.odd)
             return [(n_rows - n_earlier, state), *later]
