@@ -16,14 +16,21 @@ from edgefuse.config import spec
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*.md")])
 
+WALKTHROUGHS = ("porch", "doorbell", "recorder", "inspection", "room")  # they have their own tests
+ENVIRONMENT = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+}
+
 
 def blocks_of(page):
     return re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.stem)
+EXAMPLES = [page for page in PAGES if blocks_of(page) and page.stem not in WALKTHROUGHS]
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.stem)
 def test_the_examples_run_in_order(page, tmp_path):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     blocks = blocks_of(page)
     program = "\n".join(text for language, text in blocks if language == "python")
     for language, text in blocks:
@@ -33,7 +40,7 @@ def test_the_examples_run_in_order(page, tmp_path):
             command = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
             script, program = (text, program) if language == "sh" else (program, "")
             done = subprocess.run(
-                [*command, "-c", script], cwd=tmp_path, env=env, capture_output=True
+                [*command, "-c", script], cwd=tmp_path, env=ENVIRONMENT, capture_output=True
             )
             assert done.returncode == 0, (script, done.stderr.decode())
 

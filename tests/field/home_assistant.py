@@ -1,7 +1,8 @@
 """A real Home Assistant with only its MQTT integration, for that program's own Python to run.
 
-It takes a broker's port and a folder. Each line of stdin is a service call, as a JSON list of
-domain, service and data. Each line of stdout is a new state, or a warning from its log.
+It takes a broker's port and a folder, which may hold automations.yaml. Each line of stdin is a
+service call, as a JSON list of domain, service and data. Each line of stdout is a new state, or a
+warning from its log.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 from homeassistant import bootstrap, config_entries, core, loader
 from homeassistant.components import mqtt
 from homeassistant.setup import async_setup_component
+from homeassistant.util.yaml import load_yaml
 
 
 def say(**message):
@@ -61,6 +63,8 @@ async def main(port, folder):
         subentries_data=None,
     )
     await hass.config_entries.async_add(entry)
+    if (automations := Path(folder, "automations.yaml")).exists():
+        await async_setup_component(hass, "automation", {"automation": load_yaml(automations)})
     while line := await asyncio.to_thread(sys.stdin.readline):
         await hass.services.async_call(*json.loads(line), blocking=True)
     await hass.async_stop()
