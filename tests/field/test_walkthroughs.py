@@ -12,9 +12,9 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
@@ -68,14 +68,16 @@ class Walkthrough:
                 child.terminate()
 
     def answer(self, truth):
-        """Answer the open questions through the review page's server, by {id: label}."""
+        """Give {id: true classes} to the review page's server, marking the classes on show."""
         with self.running("edgefuse review", 0) as review:
-            address = review.stdout.readline().split()[-1]
-            for id, label in truth.items():
-                body, headers = json.dumps({"label": label}), {"Content-Type": "application/json"}
-                url = f"{address.rstrip('/')}/api/answers/{id}"
-                urllib.request.urlopen(
-                    urllib.request.Request(url, body.encode(), headers, method="PUT")
+            api = review.stdout.readline().split()[-1].rstrip("/") + "/api"
+            for id, labels in truth.items():
+                with urlopen(f"{api}/questions/{id}") as question:
+                    shown = [choice["name"] for choice in json.load(question)["choices"]]
+                marks = {name: int(name in labels) for name in shown + labels}
+                body, headers = json.dumps({"label": marks}), {"Content-Type": "application/json"}
+                urlopen(
+                    Request(f"{api}/answers/{id}", body.encode(), headers, method="PUT")
                 ).close()
 
     @property
@@ -202,7 +204,7 @@ def test_the_recorder_lists_what_it_hears(shared_data, tmp_path):
             return list(csv.DictReader(file))
 
     records = records_in(page.follow(until="edgefuse review")[-1])
-    assert {row["action"] for row in table()} == {"ask"}
+    assert {record["action"] for record in records} == {"ask"}
     page.answer({record["id"]: truth[Path(record["file"]).name] for record in records})
     page.follow()
     sure = [row for row in table() if row["action"] == "act"]
