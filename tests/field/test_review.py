@@ -70,8 +70,7 @@ def test_one_of_many_classes_is_typed(log, served, page, multi_label):
         page.keyboard.press("2")
         page.keyboard.press("Enter")
     expect(page.locator("#done")).to_be_visible()
-    # Two classes were never shown, and so stay unknown.
-    marks = json.dumps({f"bird {k}": int(k in (1, 11)) for k in (*range(9), 11)})
+    marks = json.dumps(["bird 1", "bird 11"])  # so the two that were never shown are false
     assert outcomes(log) == [("corrected", marks if multi_label else "bird 11")]
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import numpy as np
-import pytest
 import soundfile
 from PIL import Image, ImageOps
 
@@ -68,14 +67,11 @@ class Walkthrough:
                 child.terminate()
 
     def answer(self, truth):
-        """Give {id: true classes} to the review page's server, marking the classes on show."""
+        """Give {id: true classes} to the review page's server, as the page does."""
         with self.running("edgefuse review", 0) as review:
             api = review.stdout.readline().split()[-1].rstrip("/") + "/api"
             for id, labels in truth.items():
-                with urlopen(f"{api}/questions/{id}") as question:
-                    shown = [choice["name"] for choice in json.load(question)["choices"]]
-                marks = {name: int(name in labels) for name in shown + labels}
-                body, headers = json.dumps({"label": marks}), {"Content-Type": "application/json"}
+                body, headers = json.dumps({"label": labels}), {"Content-Type": "application/json"}
                 urlopen(
                     Request(f"{api}/answers/{id}", body.encode(), headers, method="PUT")
                 ).close()
@@ -207,9 +203,8 @@ def test_the_recorder_lists_what_it_hears(shared_data, tmp_path):
     assert {record["action"] for record in records} == {"ask"}
     page.answer({record["id"]: truth[Path(record["file"]).name] for record in records})
     page.follow()
-    sure = [row for row in table() if row["action"] == "act"]
-    assert len(sure) >= 4
-    assert all([row["label"]] == truth[Path(row["file"]).name] for row in sure)
+    assert sum(row["action"] == "act" for row in table()) >= 4
+    assert all([row["label"]] == truth[Path(row["file"]).name] for row in table())
 
 
 def test_the_line_keeps_its_limit(tmp_path):

@@ -163,7 +163,7 @@ function showQuestion() {
   $("when").textContent = when(question);
   $("place").textContent = question.place;
   const subject = question.media.some((one) => one.box?.length) ? "is in the box" : "was it";
-  $("prompt").textContent = multi_label ? "Which are true?" : `${question.offers_nobody ? "Who" : "What"} ${subject}?`;
+  $("prompt").textContent = multi_label ? "Which are true? Mark them all." : `${question.offers_nobody ? "Who" : "What"} ${subject}?`;
   const reasons = { act: `It acted on ${question.said}.`, "spot check": "It was sure. This one was picked at random." };
   $("why").textContent = reasons[action] ?? (question.calibrated ? `${sentence(question.reason ?? "it asked")}.` : "It asks until it is fitted.");
   $("choices").replaceChildren(...question.choices.map(choiceButton));
@@ -328,12 +328,13 @@ function tickTyped() {
   return true;
 }
 
-// A class that was not on show stays as it was: unknown, unless an earlier answer gave it.
+// A class that is not marked is false, on show or not. Left unknown, one would be labelled only
+// where it is likely or true, and a fit would learn that it is true everywhere.
 $("save").onclick = () => {
   if ($("name").value.trim() && !tickTyped()) return;
-  const marks = new Map(question.truth);
-  for (const one of $("choices").children) marks.set(one.value, +(one.ariaPressed === "true"));
-  answer({ label: Object.fromEntries(marks) }, question.classes.filter((name) => marks.get(name)).join(", ") || "none");
+  const marked = [...$("choices").children].filter((one) => one.ariaPressed === "true").map((one) => one.value);
+  const label = question.classes.filter((name) => marked.includes(name));
+  answer({ label }, label.join(", ") || "none");
 };
 
 $("nobody").onclick = () => answer({ nobody: true }, "nobody");
