@@ -117,7 +117,7 @@ def test_a_typed_class_is_saved_and_a_change_keeps_the_rest(log, served, phone):
     phone.get_by_label("Another class").fill("bird 11")
     phone.locator("#save").tap()
     says(phone, "1: bird 0, bird 10, bird 11")
-    assert '"bird 9": 0, "bird 10": 1, "bird 11": 1' in outcomes(log)[0][1]
+    assert outcomes(log)[0][1] == '["bird 0", "bird 10", "bird 11"]'
 
 
 def test_two_devices_never_overwrite_each_other_in_silence(asked, served, page, phone):
