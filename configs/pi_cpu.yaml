@@ -19,7 +19,7 @@ signals:
   hour: {kind: category, period: 24, context: true, max_age_s: 3600}   # never enough alone
 
 fusion:
-  early_exit: 0.01   # the camera runs only when the cheap signals leave doubt
+  early_exit: 0.01   # the camera runs only when the cheap signals are not sure
 
 decision:
   max_error: 0.05    # at most 5% of actions are wrong, whichever sensors are up

@@ -56,4 +56,4 @@ if [[ -d /run/systemd/system ]]; then  # not while an image is being built
     systemctl daemon-reload
     systemctl restart edgefuse
 fi
-echo "Installed. Settings are in /etc/edgefuse/environment; watch it with: journalctl -fu edgefuse"
+echo "Installed. Settings are in /etc/edgefuse/environment; follow its log with: journalctl -fu edgefuse"

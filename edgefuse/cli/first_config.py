@@ -17,7 +17,7 @@ from edgefuse.config.loading import read_label_file
 from edgefuse.config.matching import folded
 from edgefuse.config.spec import ROW_COLUMNS, InputSpec, SignalSpec
 from edgefuse.errors import ConfigError, ModelError
-from edgefuse.models.describe import read_interface, start_on_cpu, try_as_detector
+from edgefuse.models.describe import probe_detector, read_interface, start_on_cpu
 from edgefuse.models.engine import Tensor, show_shape
 from edgefuse.models.families import count_labels
 from edgefuse.models.hugging_face import metadata_of
@@ -168,7 +168,7 @@ def _as_detector(source: ModelSource) -> _Guess | None:
     with closing(start_on_cpu(source)) as engine:
         metadata = metadata_of(source, engine)
         labels = metadata.first_labels
-        trial = try_as_detector(engine, metadata, InputSpec(), len(labels) or None)
+        trial = probe_detector(engine, metadata, InputSpec(), len(labels) or None)
     if not trial.formats:
         return None
     layout, keys = trial.formats[0], []

@@ -47,7 +47,9 @@ def check_config(config: Config) -> None:
         _need(names, f"features.{reading}", "list its columns")
         _distinct(names, f"features.{reading}")
     if all(signal.context or signal.traits.is_memory for signal in config.signals.values()):
-        raise ConfigError("signals: every one is context or history, so it could only abstain.")
+        raise ConfigError(
+            "signals: all are `context` or `history`, so it could only abstain. Add a sensor."
+        )
 
     fusion = config.fusion
     _need(fusion.cap is None or 0.5 <= fusion.cap < 1, "fusion.cap", "must be from 0.5 to below 1")
@@ -77,7 +79,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     for reading in config.readings_of(name):
         has_suffix = reading.endswith((QUALITY_SUFFIX, OUTPUT_SUFFIX))
         free = not has_suffix and reading not in (*ROW_COLUMNS, "id")
-        _need(free, key, f"the name {reading!r} is kept for another column; choose another")
+        _need(free, key, f"the name {reading!r} is reserved for another column; choose another")
     for option in _KIND_KEYS:
         if getattr(signal, option) is not None and option not in signal.traits.keys:
             kinds = ", ".join(kind for kind, traits in KINDS.items() if option in traits.keys)
@@ -91,13 +93,13 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "inputs by name need a `model`")
     if isinstance(signal.reads, tuple):
         _count(signal.reads, 1, _MAX_LISTED_READINGS, f"{key}.reads")
-        is_whole = (
+        is_special = (
             signal.traits.is_category or signal.traits.has_boxes or signal.crop or signal.window
         )
-        _need(not is_whole, f"{key}.reads", "only plain numbers can be listed; name one reading")
+        _need(not is_special, f"{key}.reads", "only plain numbers can be listed; name one reading")
         _distinct(signal.reads, f"{key}.reads")
     ok = not signal.traits.has_gallery or signal.gallery is not None
-    _need(ok, f"{key}.gallery", "an embedding needs a file of enrolled examples")
+    _need(ok, f"{key}.gallery", "an embedding needs a file or folder of enrolled examples")
     if signal.classes is not None:
         fewest = 1 if config.multi_label or signal.map or signal.labels else 2
         _count(signal.classes, fewest, MAX_CLASSES, f"{key}.classes")
@@ -119,7 +121,8 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             raise ConfigError(f"{key}.missing_value: must be a number for this kind.") from None
     check_model_keys(signal, key)
     if crop := signal.crop:
-        key, readings = key + CROP_SUFFIX, config.readings_of(name)
+        key += CROP_SUFFIX
+        readings = config.readings_of(name)
         _need(name + CROP_SUFFIX not in config.signals, key, "a signal has this name; rename it")
         _need(len(readings) == 1, key, "needs a model that takes one reading, the picture")
         _need(0 <= crop.pad < 5, f"{key}.pad", "must be a share of the box, as in 0.1")
@@ -130,7 +133,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
 def check_model_keys(signal: SignalSpec, key: str) -> None:
     """Check the keys that a signal shares with a crop's detector."""
     _within(signal.threads, 1, MAX_THREADS, f"{key}.threads")
-    _need(signal.place, f"{key}.place", "list at least one place")
+    _need(signal.place, f"{key}.place", "list at least one back end, such as cpu")
     for option in ("max_age_s", "period", "half_life_s", "timeout_ms"):
         value = getattr(signal, option)
         _need(value is None or 0 < value < 1e9, f"{key}.{option}", "must be above 0 and below 1e9")
@@ -164,10 +167,10 @@ def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Colle
         value = getattr(rule, name)
         if isinstance(value, dict):
             _known(value, classes, f"{key}.{name}")
-        for number in value.values() if isinstance(value, dict) else [value]:
+        for number in _numbers_in(value):
             if name.startswith("max_"):
                 _share(number, f"{key}.{name}")
-            elif number is not None:
+            else:
                 _need(0 <= number < 1, f"{key}.{name}", "must be from 0 to below 1, as in 0.9")
                 check_under_cap(number, config.fusion.cap, f"{key}.{name}")
     if isinstance(rule.max_miss, float) and (config.multi_label or config.unknown is not None):
@@ -185,33 +188,32 @@ def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Colle
         _known(rule.costs.mistakes, classes, f"{key}.costs.mistakes")
         amounts = [rule.costs.ask or 0.0, rule.costs.other]
         for true_class, by_action in rule.costs.mistakes.items():
-            own = f"{key}.costs.mistakes.{true_class}"
+            class_key = f"{key}.costs.mistakes.{true_class}"
             if config.multi_label:
                 ok = by_action.keys() <= set(MISTAKES)
-                _need(ok, own, "with `multi_label`, write it as {miss: 10, false_alarm: 2}")
+                _need(ok, class_key, "with `multi_label`, write it as {miss: 10, false_alarm: 2}")
             else:
-                _known(by_action, classes, own)
+                _known(by_action, classes, class_key)
                 _need(not by_action.get(true_class), f"{key}.costs", "a right answer costs nothing")
             amounts += by_action.values()
         _need(min(amounts) >= 0, f"{key}.costs", "a cost cannot be negative")
 
 
 def check_thresholds(config: Config) -> None:
-    """Refuse a threshold that both of two answers pass, as one written for more sensitivity does.
+    """Refuse a threshold under 0.5 for a yes or no: it acts on every row, and misses no fewer.
 
     An artifact that was fitted with one is not checked, and still opens.
     """
     if len(config.classes) > 2 and not config.multi_label:
         return
     for task, rule in {"": config.decision, **config.decision.tasks}.items():
-        given = rule.threshold
-        for threshold in given.values() if isinstance(given, dict) else [given]:
-            if threshold and threshold < 0.5:
+        for threshold in _numbers_in(rule.threshold):
+            if 0 < threshold < 0.5:
                 raise ConfigError(
                     f"decision{f'.tasks.{task}' if task else ''}.threshold: {threshold:g} would "
                     "act on every row, with the answer still cut at 0.5: it is the confidence "
                     "needed either way. To miss less of a class, write `max_miss: {CLASS: 0.05}`, "
-                    "or give a miss its price in `costs`. To act on every row, write 0.5."
+                    "or give a miss its cost in `costs`. To act on every row, write 0.5."
                 )
 
 
@@ -222,6 +224,13 @@ def check_under_cap(confidence: float, cap: float | None, key: str) -> None:
             f"{key}: {confidence:g} is above the cap of {cap:.4g}, so no decision could reach it. "
             "Lower it, fit on more rows, or raise `fusion.cap`."
         )
+
+
+def _numbers_in(value: float | dict[str, float] | None) -> Iterable[float]:
+    """Return the numbers of a key that takes one for all classes, or one for each."""
+    if isinstance(value, dict):
+        return value.values()
+    return () if value is None else (value,)
 
 
 def _need(ok: object, key: str, remedy: str) -> None:

@@ -14,12 +14,12 @@ class Traits(NamedTuple):
 
     keys: tuple[str, ...]  # the config keys that it takes, among those that not every kind does
     per_class: bool = False  # its output has a column per class, in an order of its own
-    holds_prior: bool = False  # it is a belief, with some prior already inside it
+    holds_prior: bool = False  # it is a posterior, so it already includes some prior
     is_probability: bool = False  # it lies from 0 to 1, and is calibrated through its logarithm
     is_log_odds: bool = False  # only the differences between its columns mean anything
     is_chance: bool = False  # each column is a probability of its own, and 0 only "below the cut"
     has_boxes: bool = False  # it is each label's best score among a detector's boxes
-    can_match: bool = False  # low values for every class speak for the `unknown` one
+    can_match: bool = False  # low values for every class are evidence for the `unknown` one
     is_category: bool = False  # it is a name, not numbers
     is_value: bool = False  # it is one number, however many classes there are
     has_gallery: bool = False  # it is a vector, replaced by its similarity to enrolled examples
@@ -27,16 +27,16 @@ class Traits(NamedTuple):
 
     @property
     def is_learnt(self) -> bool:
-        """Whether it says nothing about any class until rows give it a meaning."""
+        """Whether only labelled rows can show which class its values favour."""
         return self.is_category or self.is_value
 
 
 _MODEL = ("model", "crop", "window")
 _NAMES = ("classes", "labels", "map")
-_BELIEF = (*_MODEL, *_NAMES, "trained_prior")
+_POSTERIOR = (*_MODEL, *_NAMES, "trained_prior")
 KINDS: dict[Kind, Traits] = {
-    "logits": Traits(_BELIEF, per_class=True, holds_prior=True, is_log_odds=True),
-    "probabilities": Traits(_BELIEF, per_class=True, holds_prior=True, is_probability=True),
+    "logits": Traits(_POSTERIOR, per_class=True, holds_prior=True, is_log_odds=True),
+    "probabilities": Traits(_POSTERIOR, per_class=True, holds_prior=True, is_probability=True),
     "scores": Traits((*_MODEL, *_NAMES, "sigmoid"), per_class=True, can_match=True),
     "detections": Traits(
         ("model", "crop", *_NAMES, "format"),

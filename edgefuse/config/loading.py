@@ -23,7 +23,7 @@ _MAX_VALUES = 2_000_000  # after aliases are expanded
 def load_config(source: ConfigSource, *checks: Callable[[Config], None]) -> tuple[Config, Path]:
     """Return the config and the folder that its paths are relative to.
 
-    `checks` are those of higher layers, such as which places exist.
+    `checks` are those of higher layers, such as which back ends exist.
     """
     name = source if isinstance(source, str | os.PathLike) else "config"
     path = Path(name).absolute()
@@ -51,7 +51,7 @@ def _read(path: Path) -> bytes:
 
 
 def _with_names_read(block: Any, folder: Path, key: str = "") -> Any:
-    """Put a list in place of each file that `classes` or `labels` names."""
+    """Replace each file that `classes` or `labels` names with the list that it holds."""
     if not isinstance(block, Mapping):
         return block
     block = dict(block)
@@ -101,9 +101,10 @@ def read_yaml(path: Path) -> Any:
 
 
 def _plain(node: yaml.Node, depth: int, budget: list[int], in_list: bool = False) -> Any:
+    """Return a node as dicts, lists and text. `budget[0]` is how many more values may be made."""
     budget[0] -= 1
     if depth > MAX_NESTING or budget[0] < 0:
-        raise ConfigError("its aliases expand without reasonable end; write the values out.")
+        raise ConfigError("its aliases (*name) expand to too many values; write the values out.")
     if isinstance(node, yaml.ScalarNode):
         is_null = not node.style and not in_list and node.value in ("", "~", "null")
         return None if is_null else node.value

@@ -1,4 +1,4 @@
-"""Matching a model's own labels with a config's classes, by name. `fit` bakes the result in."""
+"""Matching a model's own labels with a config's classes, by name. `fit` stores the result."""
 
 from __future__ import annotations
 
@@ -39,12 +39,16 @@ def match_labels(config: Config, name: str, spec: SignalSpec, found: Sequence[st
             is_for_first = not spec.classes and index.find(classes[0])
             return replace(spec, classes=classes[::-1]) if is_for_first else spec
 
-    groups = {own: index.find(own) for own in classes}
-    for own, listed in (spec.map or {}).items():
-        if own not in groups:
-            raise ConfigError(f"{key}.map: {own!r} is not among its `classes`. Add it there.")
-        groups[own] = (*groups[own], *index.need(listed, f"{key}.map.{own}"))
-    columns = {own: tuple(dict.fromkeys(group)) for own, group in groups.items() if group}
+    groups = {class_name: index.find(class_name) for class_name in classes}
+    for class_name, listed in (spec.map or {}).items():
+        if class_name not in groups:
+            raise ConfigError(
+                f"{key}.map: {class_name!r} is not among its `classes`. Add it there."
+            )
+        groups[class_name] = (*groups[class_name], *index.need(listed, f"{key}.map.{class_name}"))
+    columns = {
+        class_name: tuple(dict.fromkeys(group)) for class_name, group in groups.items() if group
+    }
     if not columns:
         raise ConfigError(
             f"{key}: none of its labels is a class. Say which go with which, as in "
@@ -55,12 +59,15 @@ def match_labels(config: Config, name: str, spec: SignalSpec, found: Sequence[st
         in_order = classes[::-1] if classes[0] in columns else classes
         return replace(spec, classes=in_order, labels=None, map=None)
     if len(set().union(*columns.values())) == len(labels):
-        own_classes = tuple(sorted(columns, key=columns.__getitem__))
-    else:  # a softmax's unused labels speak for the classes that have none
-        own_classes = classes if is_softmax else tuple(columns)
-    baked = {own: tuple(index.names[column] for column in group) for own, group in columns.items()}
-    baked |= {own: () for own in spec.map or () if own not in baked}
-    return replace(spec, labels=labels, map=baked, classes=own_classes)
+        signal_classes = tuple(sorted(columns, key=columns.__getitem__))
+    else:  # a softmax's unused labels count for the classes that have none
+        signal_classes = classes if is_softmax else tuple(columns)
+    baked = {
+        class_name: tuple(index.names[column] for column in group)
+        for class_name, group in columns.items()
+    }
+    baked |= {class_name: () for class_name in spec.map or () if class_name not in baked}
+    return replace(spec, labels=labels, map=baked, classes=signal_classes)
 
 
 def _in_model_order(
@@ -68,54 +75,47 @@ def _in_model_order(
 ) -> SignalSpec:
     """Order a column per class by the names that the model gives them, if it has them all."""
     index = LabelIndex(labels)
-    at = {column: own for own in classes for column in index.exact(own)[:1]}
-    if all(classes[column] == own for column, own in at.items()):
+    class_at = {
+        column: class_name for class_name in classes for column in index.exact(class_name)[:1]
+    }
+    if all(classes[column] == class_name for column, class_name in class_at.items()):
         return spec
-    matched = set(at.values())
-    for own in classes:
-        if own not in matched:
-            spare = [label for column, label in enumerate(labels) if column not in at]
+    matched = set(class_at.values())
+    for class_name in classes:
+        if class_name not in matched:
+            spare = [label for column, label in enumerate(labels) if column not in class_at]
             raise ConfigError(
                 f"{key}: the model names its columns in another order than `classes`, and has no "
-                f"{own!r}. Say which it is, as in `map: {{{own}: [{spare[0]}]}}`. "
-                + choices(own, spare)
+                f"{class_name!r}. Say which it is, as in `map: {{{class_name}: [{spare[0]}]}}`. "
+                + choices(class_name, spare)
             )
-    return replace(spec, classes=tuple(at[column] for column in sorted(at)))
+    return replace(spec, classes=tuple(class_at[column] for column in sorted(class_at)))
 
 
 def values_by_name(
     reading: Any, columns: Sequence[str], is_sparse: bool, is_of_model: bool
 ) -> list[Any]:
-    """Return the values of a mapping or a Series in the order of a signal's columns."""
-    names = [str(name) for name, _ in reading.items()]
-    values = [value for _, value in reading.items()] + [0.0]
-    return [values[k] for k in _order_by_name(names, columns, is_sparse, is_of_model)]
+    """Return the values of a mapping or a Series in the order of a signal's columns.
 
-
-def _order_by_name(
-    names: list[str], columns: Sequence[str], is_sparse: bool, is_of_model: bool
-) -> list[int]:
-    """Return where among a reading's `names` each of a signal's columns is; -1 for a score of 0.
-
-    With no match at all, that is its position. Raises CellError for a match that is only partial,
-    unless the reading `is_sparse`, like a detector's, which lists only what it found. That may
-    have other names too, unless it `is_of_model`, all of whose labels are known.
+    If no name matches, they stay in their own order; if only some do, it raises CellError.
+    A reading that `is_sparse`, as a detector's is, lists only what was found, and the rest is 0.
+    It may hold other names too, unless it `is_of_model`, whose labels are all known.
     """
+    names = list(map(str, reading.keys()))
+    values = [value for _, value in reading.items()]
     index = LabelIndex(names)
-    order = [next(iter(index.exact(own)), -1) for own in numbered_apart(columns)]
+    order = [next(iter(index.exact(class_name)), -1) for class_name in numbered_apart(columns)]
     if is_sparse and names != list(map(str, range(len(columns)))):
-        if is_of_model and (strays := sorted(set(range(len(names))) - set(order))):
-            stray = names[strays[0]]
-            raise CellError(
-                f"its model has no label {stray!r}. {LabelIndex(columns).choices(stray)}"
-            )
-        return order
+        if is_of_model and (unknown := sorted(set(range(len(names))) - set(order))):
+            name = names[unknown[0]]
+            raise CellError(f"its model has no label {name!r}. {LabelIndex(columns).choices(name)}")
+        return [values[k] if k >= 0 else 0.0 for k in order]
     if min(order) >= 0:
-        return order
-    if len(names) == 1 and order == [-1, 0]:  # one number, for the second of two classes
-        return [0]
-    if len(names) == len(columns) and all(k in (-1, at) for at, k in enumerate(order)):
-        return list(range(len(names)))
+        return [values[k] for k in order]
+    is_second_of_two = len(names) == 1 and order == [-1, 0]
+    is_in_order = len(names) == len(columns) and all(k in (-1, i) for i, k in enumerate(order))
+    if is_second_of_two or is_in_order:
+        return values
     lacking = columns[order.index(-1)]
     raise CellError(
         f"its values are named, but none is {lacking!r}. Give all {len(columns):,}. "
@@ -130,14 +130,18 @@ def check_classes_are_seen(config: Config) -> None:
     for name, spec in config.signals.items():
         if not spec.traits.is_memory:
             seen.update(config.classes_of(name) if spec.map is None else spec.map)
-    for own in config.classes if mapped else ():
-        if own in seen or (not config.multi_label and _LEFTOVER.fullmatch(folded(own))):
+    for class_name in config.classes if mapped else ():
+        if class_name in seen or (
+            not config.multi_label and _LEFTOVER.fullmatch(folded(class_name))
+        ):
             continue
         index = LabelIndex([label for spec in mapped.values() for label in spec.labels or ()])
-        leftover = "" if config.multi_label else f", or `{own}: []` if it means none of the others"
+        leftover = (
+            "" if config.multi_label else f", or `{class_name}: []` if it means none of the others"
+        )
         raise ConfigError(
-            f"classes: no signal can see {own!r}. Under a signal's `map`, write "
-            f"`{own}: [LABEL, ...]`{leftover}. {index.choices(own)}"
+            f"classes: no signal can see {class_name!r}. Under a signal's `map`, write "
+            f"`{class_name}: [LABEL, ...]`{leftover}. {index.choices(class_name)}"
         )
 
 
@@ -152,20 +156,22 @@ class LabelIndex:
     def __init__(self, labels: Sequence[str]) -> None:
         self.names = numbered_apart(labels)
         self._labels = labels
-        self._apart = {name: column for column, name in enumerate(self.names)}
+        self._column_of = {name: column for column, name in enumerate(self.names)}
         self._folded: dict[str, list[int]] = {}
         for column, label in enumerate(labels):
             self._folded.setdefault(folded(label), []).append(column)
 
     def exact(self, name: str) -> tuple[int, ...]:
         """Return the one column that is spelt so, or else as `find`."""
-        return (self._apart[name],) if name in self._apart else self.find(name)
+        return (self._column_of[name],) if name in self._column_of else self.find(name)
 
     def find(self, name: str) -> tuple[int, ...]:
         """Return the columns of this name, in any letter case unless that tells labels apart."""
         columns = self._folded.get(folded(name), [])
         spelt_so = [column for column in columns if self._labels[column] == name]
-        return tuple(spelt_so or columns or ([self._apart[name]] if name in self._apart else []))
+        return tuple(
+            spelt_so or columns or ([self._column_of[name]] if name in self._column_of else [])
+        )
 
     def need(self, names: Sequence[str], key: str) -> tuple[int, ...]:
         """Return the columns of all these names, or raise a ConfigError about `key`."""

@@ -68,7 +68,7 @@ class InputSpec:
     resample: Resample | None = None  # Pillow's filter, in place of OpenCV's bilinear
     crop_share: float | None = None  # the middle part of each side that is kept
     needs_rate: bool | None = None  # sound with a rate is refused while the model's is unknown
-    mix: bool | None = None  # False: a model of one channel hears each of a sound's apart
+    mix: bool | None = None  # False: a one-channel model runs on each channel of a sound
 
 
 @dataclass
@@ -85,11 +85,11 @@ class WindowSpec:
 
 @dataclass
 class Place:
-    """One place to try a model. In YAML a bare name stands for `{use: NAME}`."""
+    """One back end to try a model on. In YAML a bare name stands for `{use: NAME}`."""
 
     use: str  # cpu, gpu, npu, or a known provider or delegate
     options: dict[str, str] = field(default_factory=dict)
-    model: str | None = None  # a build of the model for this place only, as for an Edge TPU
+    model: str | None = None  # a build of the model for this back end only, as for an Edge TPU
 
 
 @dataclass
@@ -103,7 +103,7 @@ class SignalCost:
 
 @dataclass
 class CropSpec:
-    """A detector whose best box is all that a signal's model sees. See `SignalSpec` for most."""
+    """A detector whose boxes a signal's model sees, one at a time. Most keys are `SignalSpec`'s."""
 
     model: str
     label: tuple[str, ...] | None = None  # the labels that count; default: all
@@ -128,8 +128,10 @@ class CropSpec:
 
 
 def _detector_keys(spec: CropSpec | SignalSpec) -> dict[str, Any]:
-    own = ("label", "min_score", "pad")
-    return {key.name: getattr(spec, key.name) for key in fields(CropSpec) if key.name not in own}
+    crop_only = ("label", "min_score", "pad")
+    return {
+        key.name: getattr(spec, key.name) for key in fields(CropSpec) if key.name not in crop_only
+    }
 
 
 @dataclass
@@ -210,13 +212,14 @@ class DecisionSpec:
     normal: str | None = None  # `fit` fills it in where `max_miss` is one number
 
     @property
-    def has_promise(self) -> bool:
+    def has_limits(self) -> bool:
+        """Whether it sets `max_error` or `max_miss`."""
         return self.max_error is not None or bool(self.max_miss)
 
     def miss_limits(self, classes: Sequence[str]) -> list[tuple[str, list[int], float]]:
-        """Return each `max_miss` as a name, the indexes of the classes that it is over, and itself.
+        """Return each `max_miss` as (name, indexes of the classes that it covers, limit).
 
-        One number is over all classes but the normal one, taken together, and its name is "".
+        One number covers all classes but the normal one, taken together, and its name is "".
         """
         if isinstance(self.max_miss, dict):
             return [(name, [classes.index(name)], limit) for name, limit in self.max_miss.items()]
@@ -287,7 +290,8 @@ class Config:
             return given
         import difflib
 
-        declared, folded = {t.casefold(): t for t in self.decision.tasks}, given.strip().casefold()
+        declared = {task.casefold(): task for task in self.decision.tasks}
+        folded = given.strip().casefold()
         for near in difflib.get_close_matches(folded[:100], declared, n=1, cutoff=0.8):
             if near == folded:
                 return declared[near]
@@ -318,8 +322,8 @@ class Config:
         """{`NAME.quality`: the signals that it weighs}, where NAME is a signal or a reading."""
         found: dict[str, list[int]] = {}
         for s, name in enumerate(self.signals):
-            for own in dict.fromkeys((name, *self.readings_of(name))):
-                weighs = found.setdefault(own + QUALITY_SUFFIX, [])
+            for stem in dict.fromkeys((name, *self.readings_of(name))):
+                weighs = found.setdefault(stem + QUALITY_SUFFIX, [])
                 weighs += [s] if self.readings_of(name) else []
         return found
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edgefuse.config.values import CellError, Column, shown
-from edgefuse.data.dataset import Conventions, Table
-from edgefuse.data.fields import Fields, Names
+from edgefuse.data.dataset import Conventions, SourceTable
+from edgefuse.data.fields import Fields, NameIndex
 from edgefuse.errors import DataError
 from edgefuse.media.files import read_array_header
 
@@ -20,20 +20,22 @@ if TYPE_CHECKING:
 GIVEN = "the given data"
 MAX_UNPACKED_BYTES = 1 << 30  # the compressed arrays of one .npz, together
 MAPPED_BYTES = 256 << 20  # a larger array that is not compressed stays on disk until it is used
+_STORED_OR_DEFLATED = (0, 8)  # zipfile unpacks the other methods with no bound on memory
 
 Wanted = Callable[[str], object]
 
 
-def table_of_npz(path: Path, wanted: Wanted) -> Table:
+def table_of_npz(path: Path, wanted: Wanted) -> SourceTable:
     """Read the wanted arrays of an `.npz` file."""
-    return _table(str(path), *read_npz(path, wanted), path.absolute().parent)
+    names, arrays = read_npz(path, wanted)
+    return _table(str(path), names, arrays, path.absolute().parent)
 
 
 def read_npz(path: Path, wanted: Wanted) -> tuple[list[str], dict[str, np.ndarray]]:
     """Return every name and the wanted arrays, never unpickling or trusting a claimed size."""
     import zipfile
 
-    place = str(path)
+    where = str(path)
     try:
         with zipfile.ZipFile(path) as archive:
             if "[Content_Types].xml" in archive.namelist():
@@ -43,16 +45,16 @@ def read_npz(path: Path, wanted: Wanted) -> tuple[list[str], dict[str, np.ndarra
             _check_sizes(path, list(needed.values()))
             arrays = {}
             for name, info in needed.items():
-                place = f"{path}, array {shown(name)}"
+                where = f"{path}, array {shown(name)}"
                 arrays[name] = _read_member(path, archive, info)
     except CellError as error:
-        raise DataError(f"{place}: {error}") from None
+        raise DataError(f"{where}: {error}") from None
     except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen kinds
-        raise DataError(f"cannot read {place} ({error}). Save it again with np.savez.") from None
+        raise DataError(f"cannot read {where} ({error}). Save it again with np.savez.") from None
     return list(members), arrays
 
 
-def table_of_mapping(source: Any, fields: Fields) -> Table:
+def table_of_mapping(source: Any, fields: Fields) -> SourceTable:
     """Take the wanted columns of a mapping or a data frame, without copying plain arrays."""
     names = list(map(str, source.keys()))
     fields.arrange(GIVEN, names)  # a frame may have two columns of one name
@@ -62,10 +64,10 @@ def table_of_mapping(source: Any, fields: Fields) -> Table:
         raise DataError(f"{GIVEN} cannot be read: {error}") from None
     for name, frame in list(columns.items()):
         if hasattr(frame, "columns") and (found := fields.find(name)):
-            with Table(GIVEN, names, {}, 0, Conventions()).blame(name):
-                columns[name] = found[0].in_fitted_order(frame)
+            with SourceTable(GIVEN, names, {}, 0, Conventions()).locating_errors(name):
+                columns[name] = found.field.in_fitted_order(frame)
             parts = [part for part in frame.columns if isinstance(part, str)]
-            if any(map(Names(found[0].classes).find, parts)):  # it has a column per class
+            if any(map(NameIndex(found.field.classes).find, parts)):  # it has a column per class
                 del columns[name]
                 columns |= {f"{name}.{part}": frame[part] for part in frame.columns}
     return _table(GIVEN, names, columns, Path.cwd())
@@ -83,7 +85,7 @@ def _check_sizes(path: Path, members: Sequence[zipfile.ZipInfo]) -> None:
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
-    if info.compress_type not in (0, 8):  # zipfile unpacks the others with no bound on memory
+    if info.compress_type not in _STORED_OR_DEFLATED:
         raise ValueError("its compression is not deflate")
     with archive.open(info) as file:
         shape, is_fortran, dtype = read_array_header(file, info.file_size)
@@ -97,15 +99,16 @@ def _read_member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) ->
     return np.asarray(np.memmap(path, dtype, "r", start, shape, "F" if is_fortran else "C"))
 
 
-def _table(source: str, names: list[str], given: Mapping[str, Any], folder: Path) -> Table:
-    table = Table(source, names, {}, 0, Conventions(folder))
+def _table(source: str, names: list[str], given: Mapping[str, Any], folder: Path) -> SourceTable:
+    table = SourceTable(source, names, {}, 0, Conventions(folder))
     for name, values in given.items():
-        with table.blame(name):
+        with table.locating_errors(name):
             column = _column(values)
             if table.columns and len(column) != table.n_rows:
                 first = shown(next(iter(table.columns)))
                 raise CellError(f"it has {len(column)} rows, but {first} has {table.n_rows}.")
-        table.columns[name], table.n_rows = column, len(column)
+        table.columns[name] = column
+        table.n_rows = len(column)
     return table
 
 

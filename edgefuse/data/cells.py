@@ -13,10 +13,10 @@ import numpy as np
 from edgefuse.config.values import NO_READING_WORDS, CellError, Column, shown
 from edgefuse.data.dataset import Conventions
 
-_GAPS = dict.fromkeys(("", "NA"), math.nan)  # the usual ones
+_USUAL_MISSING = dict.fromkeys(("", "NA"), math.nan)
 _PLAIN_TYPES = {str, int, float, NoneType, list, np.ndarray, np.float64}
 # 1,234 and 1.234 are about one or about a thousand, depending on the country.
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' \xa0\u202f\u2019])\d{3}(?:\1\d{3})*(?!\1)([.,]\d*)?")
 _DECIMAL_COMMA = re.compile(
     r"^ *[-+\u2212]?(?![1-9]\d{0,2},\d{3} *$)[\d.\xa0\u202f]*(?:\d \d{3})?,\d+(?:[eE][-+]?\d+)? *$",
@@ -25,14 +25,14 @@ _DECIMAL_COMMA = re.compile(
 
 
 def plain_numbers(cells: Column, conventions: Conventions) -> np.ndarray | None:
-    """Read cells, or even lists of numbers, in one go; None if they need a closer look."""
+    """Read cells, or lists of equal length, at once; None if they must be read one by one."""
     if isinstance(cells, np.ndarray):
         return cells if cells.dtype.kind in "biuf" else None
     kinds = set(map(type, cells))
     if kinds == {str}:
         if conventions.decimal_comma:  # where a point is a thousands separator, which must fail
             cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
-        cells = list(map(_GAPS.get, cells, cells))
+        cells = list(map(_USUAL_MISSING.get, cells, cells))
     with suppress(ValueError, TypeError, OverflowError):
         if kinds <= _PLAIN_TYPES:
             return np.array(cells, float)
@@ -48,7 +48,7 @@ def shows_decimal_comma(cells: np.ndarray) -> bool:
 def parse_number(text: str, conventions: Conventions) -> float | None:
     """Return the number that text spells, NaN if it marks a gap, or None if it is neither."""
     text = text.strip().replace("\u2212", "-")
-    if ("." if conventions.decimal_comma else ",") in text and _EITHER.fullmatch(text):
+    if ("." if conventions.decimal_comma else ",") in text and _AMBIGUOUS.fullmatch(text):
         raise CellError(
             f"{shown(text)} could hold a decimal mark or a thousands separator. "
             "Save the file with decimal points and no thousands separators."

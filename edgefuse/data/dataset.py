@@ -1,4 +1,4 @@
-"""Rows of data: a `Table` as a file holds them, a `Dataset` as the rest of edgefuse takes them."""
+"""Rows of data: a `SourceTable` as a file holds them, and a `Dataset` as edgefuse takes them."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class Dataset:
     site: np.ndarray | None = None
     task: np.ndarray | None = None
     time: np.ndarray | None = None  # float64 seconds, NaN where empty
-    positions: np.ndarray | None = None  # each row's place in the source, from 1, or its file
+    positions: np.ndarray | None = None  # each row's number or line, from 1, or its file
     unit: str = "row"  # what `positions` counts
     ref: np.ndarray | None = None
 
     def take(self, rows: Any) -> Dataset:
-        """Return the rows picked by a slice, a mask or indexes; they keep their place names."""
+        """Return the rows picked by a slice, a mask or indexes; they keep their `positions`."""
         rows = rows if np.size(rows) else slice(0)  # an empty list is no array of indexes
         if self.positions is None:
             self.positions = np.arange(1, self.n_rows + 1)
@@ -80,7 +80,7 @@ class Conventions:
 
 
 @dataclass
-class Table:
+class SourceTable:
     """Columns of equal length, under the names and in the types that their source gave them."""
 
     source: str
@@ -92,17 +92,17 @@ class Table:
     unit: str = "row"  # what `positions` holds
 
     @contextmanager
-    def blame(self, column: str) -> Iterator[None]:
+    def locating_errors(self, column: str) -> Iterator[None]:
         """Give a `CellError` its file, row and column."""
         try:
             yield
         except CellError as error:
             row = 0 if self.n_rows == 1 else error.row
-            place = self.source if row is None else _where(self, row)
-            raise DataError(f"{place}, column {shown(column)}: {error}") from None
+            where = self.source if row is None else _where(self, row)
+            raise DataError(f"{where}, column {shown(column)}: {error}") from None
 
 
-def _where(rows: Dataset | Table, row: int) -> str:
+def _where(rows: Dataset | SourceTable, row: int) -> str:
     position = row + 1 if rows.positions is None else rows.positions[row]
     return f"{rows.source}, {rows.unit} {position}"
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from edgefuse.config.values import CellError, Column, shown
 from edgefuse.data.cells import plain_numbers, shows_decimal_comma
-from edgefuse.data.dataset import Conventions, Table
+from edgefuse.data.dataset import Conventions, SourceTable
 from edgefuse.data.fields import Fields
-from edgefuse.data.lines import Chunk, checked_size, decode, is_json
+from edgefuse.data.lines import LineChunk, checked_size, decode, is_json
 from edgefuse.errors import DataError
 
 HEADER_LINES = 100  # how far down a header may be
@@ -21,8 +21,8 @@ MAX_COLUMNS = 1 << 20
 
 # The first wins a tie, so that a lone column may hold decimal commas.
 _SEPARATORS = ";,\t| "
-_NUMBERS = ("output", "quality")  # roles whose cells can show a decimal comma
-_UNCLOSED = "a quotation mark is not closed, or a cell is too long. Mend the line."
+_NUMERIC_ROLES = ("output", "quality")  # roles whose cells can show a decimal comma
+_UNCLOSED = "a quotation mark is not closed, or a cell is too long. Correct the line."
 
 
 @dataclass
@@ -37,22 +37,24 @@ class Header:
 
 def find_header(lines: list[bytes], fields: Fields) -> Header | None:
     """Return the line, and the separator, under which the most expected columns appear."""
-    best, best_score = None, (0, 0.0)
+    best = None
+    best_score = (0, 0.0)  # how many columns are expected ones, and what share
     for index, line in enumerate(lines[:HEADER_LINES]):
         if is_json(line.lstrip(b"[")):  # its keys would pass for headings
             break
         for separator, names in _splits(line):
-            found = [match[0].name for match in map(fields.find, set(names)) if match]
+            found = [match.field.name for match in map(fields.find, set(names)) if match]
             score = (len(found), len(found) / len(names))
             is_prose = separator == " " and score[1] <= 0.5 and b'"' not in line
             if score > best_score and not is_prose and fields.are_useful(found):
-                best, best_score = Header(index, line, separator, names), score
+                best = Header(index, line, separator, names)
+                best_score = score
         if best and best.index < index and best_score[1] > 0.5:
             break
     return best
 
 
-def refuse_headless(source: str, chunk: Chunk, fields: Fields) -> None:
+def refuse_headless(source: str, chunk: LineChunk, fields: Fields) -> None:
     """Raise the error that says why none of the lines is a header."""
     widest: list[str] = []
     for number, line in enumerate(chunk.lines[:HEADER_LINES], chunk.first):
@@ -83,39 +85,42 @@ class Delimited:
         self.header = header
         self.fields = fields
         self.conventions = conventions
-        self._places = fields.arrange(source, header.names)
+        self._indexes = fields.arrange(source, header.names)
         self._has_row_names: bool | None = None
 
-    def table(self, chunk: Chunk, more: Iterator[Chunk] | None) -> Table:
+    def table(self, chunk: LineChunk, more: Iterator[LineChunk] | None) -> SourceTable:
         """Read a chunk. A quoted cell may go on into `more`; with None, a row is one line."""
-        rows, names = self._rows(chunk, more), self.header.names
+        rows = self._rows(chunk, more)
+        names = self.header.names
         cells = np.array(list(rows.values()), object).reshape(-1, len(names))
-        for name, at in self._places.items():
-            if name == "time" or np.ndim(at) or self.fields.by_name[name].role in _NUMBERS:
+        for name, at in self._indexes.items():
+            if name == "time" or np.ndim(at) or self.fields.by_name[name].role in _NUMERIC_ROLES:
                 self.conventions.decimal_comma |= shows_decimal_comma(cells[:, at].ravel())
-        columns = {name: self._column(cells[:, at]) for name, at in self._places.items()}
+        columns = {name: self._column(cells[:, at]) for name, at in self._indexes.items()}
         positions = np.array(list(rows), int)
-        return Table(self.source, names, columns, len(rows), self.conventions, positions, "line")
+        return SourceTable(
+            self.source, names, columns, len(rows), self.conventions, positions, "line"
+        )
 
     def _column(self, cells: np.ndarray) -> Column:
         """Return a list of cells, or a vector's parts (rows, parts) as numbers if they are."""
         numbers = plain_numbers(list(cells.flat), self.conventions) if cells.ndim > 1 else None
         return cells.tolist() if numbers is None else numbers.reshape(cells.shape)
 
-    def _rows(self, chunk: Chunk, more: Iterator[Chunk] | None) -> dict[int, list[str]]:
+    def _rows(self, chunk: LineChunk, more: Iterator[LineChunk] | None) -> dict[int, list[str]]:
         """Return a cell for each heading, by the line on which the row starts."""
-        lines, n_names, rows = chunk.lines, len(self.header.names), {}
+        lines = chunk.lines
+        rows = {}
 
         def texts() -> Iterator[str]:
             for line in lines:
-                yield (
-                    "" if line == self.header.line else checked_size(decode(line)).strip(" ") + "\n"
-                )
+                is_header = line == self.header.line  # repeated, where files were joined
+                yield "" if is_header else checked_size(decode(line)).strip(" ") + "\n"
                 if reader.line_num > start:  # the reader is inside a quoted cell
                     if more is None:
                         return
                     if reader.line_num == len(lines):
-                        lines.extend(next(more, Chunk(0, [])).lines)
+                        lines.extend(next(more, LineChunk(0, [])).lines)
 
         reader = csv.reader(
             texts(), delimiter=self.header.separator, skipinitialspace=True, strict=True
@@ -124,16 +129,19 @@ class Delimited:
             while (start := reader.line_num) < len(lines):
                 row = next(reader)
                 if "".join(row).strip():
-                    is_regular = len(row) == n_names and self._has_row_names is False
-                    rows[chunk.first + start] = row if is_regular else self._fit(row, lines[start])
+                    is_regular = len(row) == len(self.header.names) and self._has_row_names is False
+                    rows[chunk.first + start] = (
+                        row if is_regular else self._aligned(row, lines[start])
+                    )
         except (CellError, csv.Error) as error:
             problem = _UNCLOSED if isinstance(error, csv.Error) else error
             raise DataError(f"{self.source}, line {chunk.first + start}: {problem}") from None
         return rows
 
-    def _fit(self, row: list[str], line: bytes) -> list[str]:
+    def _aligned(self, row: list[str], line: bytes) -> list[str]:
         """Drop the name that R starts a row with, and add or drop empty cells at its end."""
-        separator, names = self.header.separator, self.header.names
+        separator = self.header.separator
+        names = self.header.names
         if self._has_row_names is None:
             is_longer = len(row) == len(names) + 1 and bool(row[-1])
             # A decimal comma between commas also makes a row longer, but R quotes its names.

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from edgefuse.config.features import are_words, feature_order, in_fitted_order, names_a_class
 from edgefuse.config.spec import OUTPUT_SUFFIX, Config
@@ -19,7 +19,7 @@ from edgefuse.errors import DataError, choices
 
 Role = Literal["input", "output", "category", "check", "quality", "row"]
 
-_GAPS = re.compile(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])")
+_WORD_BREAKS = re.compile(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])")
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,16 @@ class Field:
     name: str
     role: Role
     classes: tuple[str, ...] = ()  # its column order, if it holds a number per class
-    gap: str | None = None  # the signal's `missing_value`
+    missing_value: str | None = None
     is_pair: bool = False  # of two classes that exclude each other, so one number may do
     is_of_model: bool = False  # it is `SIGNAL.output`, whose width only the model knows
     is_sparse: bool = False  # it is a detector's: by name, it lists only the labels that it found
-    # The config's, by reading.
+    # `Config.features` itself: by reading, the names of its columns.
     features: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    learns: bool = False  # the first names that it is given join those
+    learns: bool = False  # the first column names that it is given are added to `features`
 
     def learn(self, names: Iterable[Any]) -> None:
+        """Record these as its features' names, if it `learns` and has none yet."""
         is_new = self.learns and self.name not in self.features
         if is_new and not names_a_class(names, self.classes):
             self.features[self.name] = tuple(map(str, names))
@@ -60,17 +61,17 @@ class Field:
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """How many numbers a row may hold; empty if only a model or a gallery knows."""
-        if self.is_of_model:
+        if self.is_of_model or not self.classes:
             return ()
-        return (2, 1) if self.is_pair else (len(self.classes),) if self.classes else ()
+        return (2, 1) if self.is_pair else (len(self.classes),)
 
 
 def normalise(name: str) -> str:
     """Drop the differences that people ignore in a heading: case, and spaces for underscores."""
-    return _GAPS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
+    return _WORD_BREAKS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-class Names:
+class NameIndex:
     """Finds a name as it is spelt, or else once normalised, unless that makes two names alike."""
 
     def __init__(self, names: Iterable[str], key: Callable[[str], str] = normalise) -> None:
@@ -86,13 +87,20 @@ class Names:
         return text.strip() if text.strip() in self._exact else self._by_key.get(self._key(text))
 
 
+class Match(NamedTuple):
+    """The field that a column belongs to, and its part if the column is `NAME.PART`."""
+
+    field: Field
+    part: str | None = None
+
+
 class Fields:
     """The fields of a table. Those in `needed` are what make it worth reading."""
 
     def __init__(self, fields: Iterable[Field], needed: Sequence[str]) -> None:
         self.by_name = {field.name: field for field in fields}
         self.needed = tuple(needed)
-        self._names = Names(self.by_name)
+        self._names = NameIndex(self.by_name)
         self._most_dots = max(name.count(".") for name in self.by_name)
 
     @classmethod
@@ -101,19 +109,19 @@ class Fields:
         fields = []
         # Later fields win: a signal with no model says more about a reading that it shares.
         for name, signal in sorted(config.signals.items(), key=lambda item: not item[1].model):
-            traits, gap, readings = signal.traits, signal.missing_value, config.readings_of(name)
+            traits = signal.traits
+            readings = config.readings_of(name)
             classes = config.columns_of(name) if traits.per_class else ()
             output = Field(name + OUTPUT_SUFFIX, "output", classes, is_sparse=traits.has_boxes)
             if isinstance(signal.reads, tuple):
-                fields += [Field(reading, "output", gap=gap) for reading in readings]
+                form = Field(name, "output")
             elif signal.model:
-                fields += [Field(reading, "input", gap=gap) for reading in readings]
-            elif readings:
+                form = Field(name, "input")
+            else:
                 role: Role = "category" if traits.is_category else "output"
                 is_pair = len(classes) == 2 and not (config.multi_label or signal.map)
-                fields.append(
-                    replace(output, name=readings[0], role=role, gap=gap, is_pair=is_pair)
-                )
+                form = replace(output, role=role, is_pair=is_pair)
+            fields += [replace(form, name=x, missing_value=signal.missing_value) for x in readings]
             if signal.model:
                 fields.append(replace(output, is_of_model=True))
         # A detector lists only what it found, so its names are never features.
@@ -127,30 +135,31 @@ class Fields:
             fields.append(Field("label", "row", config.classes))
         return cls(fields, config.readings)
 
-    def find(self, column: str) -> tuple[Field, str | None] | None:
-        """Return the field that a column belongs to, and its part if it is `NAME.PART`."""
+    def find(self, column: str) -> Match | None:
+        """Return what a column's name stands for, or None if the config has no use for it."""
         if name := self._names.find(column):
-            return self.by_name[name], None
+            return Match(self.by_name[name])
         pieces = column.split(".", self._most_dots + 1)
         for cut in range(len(pieces) - 1, 0, -1):
             name = self._names.find(".".join(pieces[:cut]))
             if name and (self.by_name[name].is_numeric or self.by_name[name].classes):
-                return self.by_name[name], ".".join(pieces[cut:])
+                return Match(self.by_name[name], ".".join(pieces[cut:]))
         return None
 
     def named_in(self, columns: Iterable[str]) -> set[str]:
         """Return the fields that these columns belong to."""
-        return {match[0].name for match in map(self.find, columns) if match}
+        return {match.field.name for match in map(self.find, columns) if match}
 
     def arrange(self, source: str, columns: Sequence[str]) -> dict[str, int | list[int]]:
         """Return the index of each field's column, or in order those of its parts."""
         found: dict[str, dict[int, Any]] = {}
         for index, column in enumerate(columns):
             if match := self.find(column):
-                found.setdefault(match[0].name, {})[index] = match[1]
+                found.setdefault(match.field.name, {})[index] = match.part
         arranged: dict[str, int | list[int]] = {}
         for name, part_of in found.items():
-            indexes, parts = list(part_of), list(part_of.values())
+            indexes = list(part_of)
+            parts = list(part_of.values())
             try:
                 if parts == [None]:
                     arranged[name] = indexes[0]
@@ -198,7 +207,7 @@ def _resembles(column: str, field: Field) -> bool:
     text, name = normalise(column[:200]), normalise(field.name)
     if re.sub(r"[\W_]", "", text) == re.sub(r"[\W_]", "", name):
         return True
-    if field.role == "quality" or field.is_of_model:  # too like each other to go by likeness
+    if field.role == "quality" or field.is_of_model:  # a.quality and b.quality look alike anyway
         return False
     if text.startswith(name) and re.match(r"_?(\d+$|[(\[])", text[len(name) :]):
         return True
@@ -207,24 +216,24 @@ def _resembles(column: str, field: Field) -> bool:
 
 def order_parts(field: Field, parts: Sequence[str]) -> list[int]:
     """Return the order in which `NAME.PART` columns, or an object's keys, make up a vector."""
-    # Names that are no classes do not show which class each column is for, unless a frame did.
+    # A column per class must be named after it, unless a frame has given the names before.
     if not field.classes and are_words(parts):
         field.learn(parts)
     known = field.features.get(field.name)
     if known and (found := feature_order(parts, known, field.classes)):
         return list(found)
-    classes = Names(field.classes)
-    place = {classes.find(part): index for index, part in enumerate(parts)}
-    if len(place) == len(parts) == len(field.classes) and None not in place:
-        return [place[name] for name in field.classes]
-    if len(parts) == 1 and field.is_pair and field.classes[1] in place:
+    classes = NameIndex(field.classes)
+    index_of = {classes.find(part): index for index, part in enumerate(parts)}
+    if len(index_of) == len(parts) == len(field.classes) and None not in index_of:
+        return [index_of[name] for name in field.classes]
+    if len(parts) == 1 and field.is_pair and field.classes[1] in index_of:
         return [0]
-    counted = {part.strip(): index for index, part in enumerate(parts)}
-    order = [counted.get(str(number), -1) for number in range(len(parts))]
+    by_number = {part.strip(): index for index, part in enumerate(parts)}
+    order = [by_number.get(str(number), -1) for number in range(len(parts))]
     if -1 not in order and field.widths[:1] in ((), (len(parts),)):
         return order
     if field.classes:
-        lacking = [name for name in field.classes if name not in place]
+        lacking = [name for name in field.classes if name not in index_of]
         raise CellError(
             f"expected a value for each of {len(field.classes)} classes, by name or numbered "
             f"from 0, but found {len(parts)}: {listed(parts)}. There is none for {listed(lacking)}."

@@ -13,11 +13,11 @@ from typing import Any
 from edgefuse.config.spec import Config
 from edgefuse.config.values import MAX_NAME_CHARS, each, read_name, shown
 from edgefuse.data.arrays import table_of_mapping, table_of_npz
-from edgefuse.data.dataset import Conventions, Dataset, Table, listed
+from edgefuse.data.dataset import Conventions, Dataset, SourceTable, listed
 from edgefuse.data.delimited import HEADER_LINES, Delimited, find_header, refuse_headless
 from edgefuse.data.fields import Field, Fields
 from edgefuse.data.folders import are_media_files, table_of_files, table_of_folder
-from edgefuse.data.lines import Chunk, JsonLines, is_json, read_chunks
+from edgefuse.data.lines import JsonLines, LineChunk, is_json, read_chunks
 from edgefuse.data.tidy import join, tidy, to_dataset
 from edgefuse.data.times import refuse_unclear_times
 from edgefuse.errors import DataError
@@ -77,7 +77,7 @@ def read_records(
         )
     records: list[dict[str, str]] = [dict.fromkeys(fields.by_name, "") for _ in range(table.n_rows)]
     for name, column in table.columns.items():
-        with table.blame(name):
+        with table.locating_errors(name):
             for record, text in zip(records, each(column, _as_text), strict=True):
                 record[name] = text
     numbers = range(1, table.n_rows + 1) if table.positions is None else table.positions.tolist()
@@ -91,14 +91,14 @@ def _as_text(cell: Any) -> str:
     return cell.strip() if isinstance(cell, str) and cell[MAX_NAME_CHARS:] else read_name(cell)
 
 
-def read_table(source: Any, fields: Fields) -> Table:
+def read_table(source: Any, fields: Fields) -> SourceTable:
     """Return all of a source as one tidy table."""
-    table = join([tidy(table, fields) for table in raw_tables(source, fields)], fields)
+    table = join(raw_tables(source, fields), fields)
     fields.check_names(table.source, table.names)
     return table
 
 
-def raw_tables(source: Any, fields: Fields) -> Iterator[Table]:
+def raw_tables(source: Any, fields: Fields) -> Iterator[SourceTable]:
     """Yield a source's rows as one or more tables."""
     if hasattr(source, "keys"):
         yield table_of_mapping(source, fields)
@@ -127,7 +127,7 @@ def _datasets(source: Any, config: Config) -> Iterator[Dataset]:
         yield to_dataset(tidy(table, fields), fields, config, labelled=False)
 
 
-def _file_tables(path: Path, fields: Fields) -> Iterator[Table]:
+def _file_tables(path: Path, fields: Fields) -> Iterator[SourceTable]:
     try:
         if path.is_dir():
             yield table_of_folder(path, fields)
@@ -147,9 +147,11 @@ def _file_tables(path: Path, fields: Fields) -> Iterator[Table]:
         raise DataError(f"cannot read {path}: {error.strerror or error}.") from None
 
 
-def _text_tables(stream: Any, source: str, fields: Fields, folder: Path | None) -> Iterator[Table]:
+def _text_tables(
+    stream: Any, source: str, fields: Fields, folder: Path | None
+) -> Iterator[SourceTable]:
     chunks = read_chunks(getattr(stream, "buffer", stream).read)
-    head = next(chunks, Chunk(1, []))
+    head = next(chunks, LineChunk(1, []))
     start = b"".join(head.lines[:HEADER_LINES]).lstrip()
     if not start:
         raise DataError(f"{source} is empty.")

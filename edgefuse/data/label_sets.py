@@ -32,7 +32,7 @@ class LabelSets:
         if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.ndim > 1:
             if column.shape != shape:
                 raise CellError(f"expected a 0/1 matrix of shape {shape}, not {column.shape}.")
-            if ((column == 0) | (column == 1) | (column != column)).all():
+            if ((column == 0) | (column == 1) | np.isnan(column)).all():
                 return column.astype(np.float32)
             column = [dict(zip(self.classes, row, strict=True)) for row in column]
         read_text = lru_cache(256)(self.read)

@@ -16,7 +16,7 @@ from edgefuse.config.values import (
     read_name,
     shown,
 )
-from edgefuse.data.fields import Names
+from edgefuse.data.fields import NameIndex
 from edgefuse.errors import choices
 
 
@@ -25,14 +25,15 @@ class ClassIndex:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._index: dict[str | None, int] = {name: k for k, name in enumerate(classes)}
-        self._spelt = Names(classes)
-        self._meant = Names(classes, _meaning)
+        self._by_spelling = NameIndex(classes)
+        self._by_meaning = NameIndex(classes, _meaning)
 
     def find(self, cell: Any) -> int | None:
         """Return the class that a cell names, -1 if it is empty, or None if it is anything else."""
         text = cell if isinstance(cell, str) else read_name(cell)
-        name = self._spelt.find(text)
-        return self._index.get(name or self._meant.find(text)) if name or category_key(text) else -1
+        if name := self._by_spelling.find(text):
+            return self._index[name]
+        return self._index.get(self._by_meaning.find(text)) if category_key(text) else -1
 
 
 def read_labels(
@@ -71,7 +72,7 @@ def read_labels(
                 f"{classes[indexed[i]]!r}. Write the class names, as text.",
                 row,
             )
-        if named[i] is indexed[i] is None:
+        if named[i] is None and indexed[i] is None:
             problem = "is not a class"
             if not isinstance(given[i], str):
                 problem += f", nor an index from 0 to {len(classes) - 1}. Use NaN for no label"
@@ -82,5 +83,6 @@ def read_labels(
 
 
 def _meaning(text: str) -> str:
+    """Return one key for 7 and 007, and for yes and true. A class called T or N stays itself."""
     key = category_key(text)
     return TRUTH_WORDS.get(key, key) if len(key) > 1 else key

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgefuse.config.values import CellError, shown
-from edgefuse.data.dataset import Conventions, Table
+from edgefuse.data.dataset import Conventions, SourceTable
 from edgefuse.data.fields import Fields
 from edgefuse.errors import DataError
 from edgefuse.limits import MAX_LINE_BYTES, MAX_LINE_LISTS, MAX_LINE_VALUES, MAX_NESTING
@@ -20,46 +20,52 @@ from edgefuse.limits import MAX_LINE_BYTES, MAX_LINE_LISTS, MAX_LINE_VALUES, MAX
 CHUNK_BYTES = 1 << 18  # larger chunks keep parsed rows alive long enough to slow the collector
 
 _ADVICE = 'Write one whole object a line, as in {"name": [0.1, 0.9]}.'
-_JSON = json.JSONDecoder()
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")  # as int8
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-class Chunk(NamedTuple):
+class LineChunk(NamedTuple):
     """Whole lines, without their ends."""
 
     first: int  # the number of the first, counted from 1
     lines: list[bytes]
 
-    def cut(self, start: int, stop: int | None = None) -> Chunk:
-        return Chunk(self.first + start, self.lines[start:stop])
+    def cut(self, start: int, stop: int | None = None) -> LineChunk:
+        return LineChunk(self.first + start, self.lines[start:stop])
 
 
-def read_chunks(read: Callable[[int], bytes]) -> Iterator[Chunk]:
+def read_chunks(read: Callable[[int], bytes]) -> Iterator[LineChunk]:
     """Yield the whole lines that each call of a binary stream's `read` or `read1` brings.
 
     A line past the limit is yielded unfinished, for `decode` to refuse, and its rest is dropped.
     """
-    first, partial, after_return, dropping = 1, bytearray(), False, False
+    first = 1
+    partial = bytearray()  # the start of a line whose end has not come
+    after_return = False
+    dropping = False
     while data := read(CHUNK_BYTES):
         # A read can end between the two bytes of a Windows line end.
-        data, after_return = data.removeprefix(b"\n" * after_return), data.endswith(b"\r")
+        if after_return:
+            data = data.removeprefix(b"\n")
+        after_return = data.endswith(b"\r")
         *lines, rest = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
         if lines:
-            lines[:1] = (
-                [] if dropping else [(bytes(partial) + lines[0]).removeprefix(codecs.BOM_UTF8)]
-            )
-            partial, dropping = bytearray(), False
+            lines[0] = (bytes(partial) + lines[0]).removeprefix(codecs.BOM_UTF8)
+            if dropping:
+                del lines[0]
+            partial.clear()
+            dropping = False
         if not dropping:
             partial += rest
         if len(partial) > MAX_LINE_BYTES:
             lines.append(bytes(partial))
-            partial, dropping = bytearray(), True
+            partial.clear()
+            dropping = True
         if lines:
-            yield Chunk(first, lines)
+            yield LineChunk(first, lines)
             first += len(lines)
     if partial:
-        yield Chunk(first, [bytes(partial).removeprefix(codecs.BOM_UTF8)])
+        yield LineChunk(first, [bytes(partial).removeprefix(codecs.BOM_UTF8)])
 
 
 def decode(line: bytes | str) -> str:
@@ -93,10 +99,7 @@ def parse_json(line: bytes | str) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(text)
     try:
-        value, end = _JSON.raw_decode(text)
-        if end == len(text):
-            return value
-        problem = f"more follows character {end}"
+        return json.loads(text)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError:
@@ -141,7 +144,7 @@ class JsonLines:
     fields: Fields
     conventions: Conventions
 
-    def table(self, chunk: Chunk, more: Iterator[Chunk] | None) -> Table:
+    def table(self, chunk: LineChunk, more: Iterator[LineChunk] | None) -> SourceTable:
         """Read a chunk. An object never spans lines, so `more` is left alone."""
         rows = {}
         try:
@@ -169,4 +172,6 @@ class JsonLines:
                         )
                     column[i] = cell
         positions = np.array(list(rows), int)
-        return Table(self.source, keys, columns, len(rows), self.conventions, positions, "line")
+        return SourceTable(
+            self.source, keys, columns, len(rows), self.conventions, positions, "line"
+        )

@@ -25,14 +25,15 @@ class MessageReader:
         given: dict[str, Any] = {}
         vectors: dict[str, dict[str, Any]] = {}
         for key, value in message.items():
-            field, part = self.fields.find(key) or (None, None)
-            if field is None:
+            if not (match := self.fields.find(key)):
                 self.fields.check_key(key)
-            elif field.name == "label":
                 continue
-            elif field.name in given and (part is None or field.name not in vectors):
+            field, part = match
+            if field.name == "label":
+                continue
+            if field.name in given and (part is None or field.name not in vectors):
                 raise CellError(f"{shown(field.name)} is given twice. Remove one.")
-            elif part is not None:
+            if part is not None:
                 given[field.name] = vectors.setdefault(field.name, {})
                 given[field.name][part] = value
             else:

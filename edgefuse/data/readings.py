@@ -31,13 +31,13 @@ from edgefuse.data.lines import checked_size, parse_json
 from edgefuse.data.times import read_time
 from edgefuse.media.files import decode_array, read_bytes
 
-_NUMBERS = (int, float, list, tuple)
+_PLAIN_FORMS = (int, float, list, tuple)
 
 
 def read_cell(field: Field, cell: Any, conventions: Conventions) -> Any:
     """Return one value of any field, or None. A reading may be a file that a model will take."""
     if field.is_numeric:
-        return _reading(field, cell, conventions)
+        return _read_numeric(field, cell, conventions)
     if field.role == "check":
         return None if math.isnan(truth := read_truth(cell)) else bool(truth)
     if field.role == "quality":
@@ -61,9 +61,9 @@ def read_column(field: Field, column: Column, conventions: Conventions) -> Colum
         return column if is_plain else read_names(column)
     if field.role == "quality":
         return read_qualities(read_part(field, column, conventions))
-    array = _whole(field, column, conventions)
+    array = _convert_at_once(field, column, conventions)
     if array is None:
-        return _stack(field, each(column, lambda cell: _reading(field, cell, conventions)))
+        return _stack(field, each(column, lambda cell: _read_numeric(field, cell, conventions)))
     if len(array):
         _check_width(field, array.shape[1:])
     if field.widths and array.ndim > 1:
@@ -79,19 +79,20 @@ def read_part(field: Field, column: Column, conventions: Conventions) -> Any:
 
 
 def _number(field: Field, cell: Any, conventions: Conventions) -> float:
-    return math.nan if _is_gap(field, cell) else cells.number(cell, conventions)
+    return math.nan if _is_missing(field, cell) else cells.number(cell, conventions)
 
 
-def _is_gap(field: Field, cell: Any) -> bool:
-    return isinstance(cell, str) and cell.strip().lower() == (field.gap or "").lower()
+def _is_missing(field: Field, cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower() == (field.missing_value or "").lower()
 
 
-def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
+def _read_numeric(field: Field, cell: Any, conventions: Conventions) -> Any:
+    """Return a number, an array, or a picture or sound still to be decoded; None if missing."""
     if type(cell) is list and len(cell) in field.widths:
         with suppress(TypeError, OverflowError):  # the usual message: sum fails on all but numbers
             if not math.isnan(sum(cell, 0.0)):
                 return cell
-    if cell is None or _is_gap(field, cell):
+    if cell is None or _is_missing(field, cell):
         return None
     if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list, as a data frame saves it
         cell = parse_json(cell) if "," in cell else checked_size(cell).strip().strip("[]").split()
@@ -112,17 +113,17 @@ def _reading(field: Field, cell: Any, conventions: Conventions) -> Any:
         cell = field.in_fitted_order(cell)
     if field.classes and hasattr(cell, "items") and np.ndim(cell) < 2:  # a Series, or a detector's
         cell = values_by_name(cell, field.classes, field.is_sparse, field.is_of_model)
-    if field.takes_files and not hasattr(cell, "__array__") and not isinstance(cell, _NUMBERS):
+    if field.takes_files and not hasattr(cell, "__array__") and not isinstance(cell, _PLAIN_FORMS):
         return cell  # such as encoded bytes or a PIL image, which only `media` can judge
     x = _as_numbers(field, cell, conventions)
-    if (x != x).all():
+    if np.isnan(x).all():
         return None
     _check_width(field, x.shape)
     return x if x.ndim else float(x)
 
 
-def _whole(field: Field, column: Column, conventions: Conventions) -> np.ndarray | None:
-    """Convert a column in one go, or return None if its cells need a closer look."""
+def _convert_at_once(field: Field, column: Column, conventions: Conventions) -> np.ndarray | None:
+    """Convert a column at once, or return None if its cells must be read one by one."""
     if isinstance(column, np.ndarray):
         return cells.plain_numbers(column, conventions)
     given = [cell for cell in column if cell is not None]
@@ -181,14 +182,15 @@ def _check_width(field: Field, shape: tuple[int, ...]) -> None:
 def _stack(field: Field, values: list[Any]) -> np.ndarray:
     """Join the cells that `read_cell` returned into one array, of objects if they differ."""
     given = {
-        row: np.asarray(x) if isinstance(x, _NUMBERS) else x
+        row: np.asarray(x) if isinstance(x, _PLAIN_FORMS) else x
         for row, x in enumerate(values)
         if x is not None
     }
     if not given and field.classes:
         return np.full((len(values), len(field.classes)), np.nan)
     if given and field.role == "output":
-        first, *_ = arrays = [x.squeeze() for x in given.values()]
+        arrays = [x.squeeze() for x in given.values()]
+        first = arrays[0]
         for row, x in zip(given, arrays, strict=True):
             if x.shape != first.shape:
                 raise CellError(

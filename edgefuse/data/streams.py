@@ -11,26 +11,27 @@ from edgefuse.config.spec import Config
 from edgefuse.config.values import CellError, shown
 from edgefuse.data.dataset import Conventions, Dataset, listed
 from edgefuse.data.delimited import Delimited, find_header
-from edgefuse.data.lines import Chunk, JsonLines, is_blank, is_json, parse_object, read_chunks
+from edgefuse.data.lines import JsonLines, LineChunk, is_blank, is_json, parse_object, read_chunks
 from edgefuse.data.messages import MessageReader
 from edgefuse.data.tidy import tidy, to_dataset
 from edgefuse.data.times import refuse_unclear_times
 from edgefuse.errors import DataError
 
-Answer = dict[str, Any] | Dataset | DataError
+Arrival = dict[str, Any] | Dataset | DataError
 SOURCE = "the input"
 
 
 def read_stream(
     stream: Any, config: Config, *, folder: Path | None = None, least_block: int = sys.maxsize
-) -> Iterator[list[Answer]]:
+) -> Iterator[list[Arrival]]:
     """Yield the lines that have arrived, each as its readings or as its error.
 
     When `least_block` or more arrive together, each run of good ones comes as one `Dataset`.
     The stream is binary, and holds JSON Lines or CSV with a header. Only a wrong start raises.
     """
     reader = MessageReader(config, folder)
-    fields, conventions = reader.fields, Conventions(folder)
+    fields = reader.fields
+    conventions = Conventions(folder)
     parser: JsonLines | Delimited | None = None  # until a header or an object shows the format
     for chunk in read_chunks(getattr(stream, "read1", stream.read)):
         if parser is None and (header := find_header(chunk.lines, fields)):
@@ -42,20 +43,23 @@ def read_stream(
                     refuse_unclear_times(block)
         elif parser is None and any(map(is_json, chunk.lines)):
             parser = JsonLines(SOURCE, fields, conventions)
-        answers: list[Answer] = []
+        arrived: list[Arrival] = []
         if parser is not None and len(chunk.lines) >= least_block:
-            answers += _blocks(chunk, parser, config)
+            arrived += _blocks(chunk, parser, config)
         elif isinstance(parser, Delimited):
             for block in _blocks(chunk, parser, config):
-                answers += [block] if isinstance(block, DataError) else block.rows(config.checks)
+                arrived += [block] if isinstance(block, DataError) else block.rows(config.checks)
         else:
-            lines = enumerate(chunk.lines, chunk.first)
-            answers += [_message(reader, *x, parser is None) for x in lines if not is_blank(x[1])]
-        if answers:
-            yield answers
+            arrived += [
+                _message(reader, number, line, is_neither=parser is None)
+                for number, line in enumerate(chunk.lines, chunk.first)
+                if not is_blank(line)
+            ]
+        if arrived:
+            yield arrived
 
 
-def _message(reader: MessageReader, number: int, line: bytes, is_neither: bool) -> Answer:
+def _message(reader: MessageReader, number: int, line: bytes, is_neither: bool) -> Arrival:
     try:
         if is_neither:
             raise CellError(
@@ -68,7 +72,7 @@ def _message(reader: MessageReader, number: int, line: bytes, is_neither: bool) 
 
 
 def _blocks(
-    chunk: Chunk, parser: JsonLines | Delimited, config: Config
+    chunk: LineChunk, parser: JsonLines | Delimited, config: Config
 ) -> list[Dataset | DataError]:
     """Read the lines together; if that fails, read each half, down to the bad lines."""
     try:
@@ -81,7 +85,7 @@ def _blocks(
         return [to_dataset(table, parser.fields, config, labelled=False)] if table.n_rows else []
     except DataError as error:
         if len(chunk.lines) <= 1:
-            lacks_place = type(error) is CellError
-            return [DataError(f"{SOURCE}, line {chunk.first}: {error}") if lacks_place else error]
+            lacks_line = type(error) is CellError
+            return [DataError(f"{SOURCE}, line {chunk.first}: {error}") if lacks_line else error]
     half = len(chunk.lines) // 2
     return _blocks(chunk.cut(0, half), parser, config) + _blocks(chunk.cut(half), parser, config)

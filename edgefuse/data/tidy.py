@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from edgefuse.config.spec import Config
 from edgefuse.config.values import Column, each_distinct, read_names, read_truths
-from edgefuse.data.dataset import Dataset, Table, listed
+from edgefuse.data.dataset import Dataset, SourceTable, listed
 from edgefuse.data.fields import Field, Fields
 from edgefuse.data.label_sets import LabelSets
 from edgefuse.data.labels import read_labels
@@ -20,7 +20,7 @@ from edgefuse.data.times import read_times
 from edgefuse.errors import DataError
 
 
-def tidy(table: Table, fields: Fields) -> Table:
+def tidy(table: SourceTable, fields: Fields) -> SourceTable:
     """Return one column for each field present, under its own name, with readings as arrays."""
     columns: dict[str, Column] = {}
     names = list(table.columns)
@@ -30,21 +30,22 @@ def tidy(table: Table, fields: Fields) -> Table:
             column: Column = np.stack([_part(table, field, names[index]) for index in at], axis=1)
         else:
             column = table.columns[names[at]]
-        with table.blame(name):
+        with table.locating_errors(name):
             columns[name] = read_column(field, column, table.conventions)
     return replace(table, columns=columns)
 
 
-def _part(table: Table, field: Field, name: str) -> np.ndarray:
-    with table.blame(name):
+def _part(table: SourceTable, field: Field, name: str) -> np.ndarray:
+    with table.locating_errors(name):
         column = table.columns[name]
-        return (
-            read_part(field, column, table.conventions) if field.is_numeric else read_truths(column)
-        )
+        if field.is_numeric:
+            return read_part(field, column, table.conventions)
+        return read_truths(column)
 
 
-def join(tables: Sequence[Any], fields: Fields) -> Table:
-    """Join the tidy blocks of one text file."""
+def join(raw_tables: Iterable[SourceTable], fields: Fields) -> SourceTable:
+    """Tidy each block of one source as it is read, and join them."""
+    tables: list[Any] = [tidy(table, fields) for table in raw_tables]
     if len(tables) == 1:
         return tables[0]
     lines = np.concatenate([table.positions for table in tables])
@@ -56,13 +57,13 @@ def join(tables: Sequence[Any], fields: Fields) -> Table:
         if len(forms) == 1 and () not in forms:
             whole.columns[name] = np.concatenate(blocks)
             continue
-        with whole.blame(name):
+        with whole.locating_errors(name):
             column = [cell for block in blocks for cell in block]
             whole.columns[name] = read_column(fields.by_name[name], column, whole.conventions)
     return whole
 
 
-def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> Dataset:
+def to_dataset(table: SourceTable, fields: Fields, config: Config, labelled: bool) -> Dataset:
     """Finish a tidy table by reading its labels, names and times."""
     columns = {
         name: np.asarray(column)
@@ -72,12 +73,12 @@ def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> 
     data = Dataset(table.source, table.n_rows, columns, positions=table.positions, unit=table.unit)
     for name in ("group", "site", "task", "ref"):
         if name in table.columns and name not in columns:
-            with table.blame(name):
+            with table.locating_errors(name):
                 setattr(data, name, read_names(table.columns[name]))
     if data.task is not None:
         data.task = each_distinct(data.task, config.task_named, str)
     if "time" in table.columns:
-        with table.blame("time"):
+        with table.locating_errors("time"):
             data.time = read_times(table.columns["time"], table.conventions)
     if labelled and "label" not in table.columns:
         raise DataError(
@@ -89,7 +90,7 @@ def to_dataset(table: Table, fields: Fields, config: Config, labelled: bool) -> 
             )
         )
     # A label that the config does not know must not stop a run.
-    with nullcontext() if labelled else suppress(DataError), table.blame("label"):
+    with nullcontext() if labelled else suppress(DataError), table.locating_errors("label"):
         if (given := table.columns.get("label")) is None:
             return data
         if config.multi_label:

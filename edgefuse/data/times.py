@@ -33,9 +33,6 @@ def read_times(column: Column, conventions: Conventions) -> np.ndarray:
         return (column.astype(f"{kind}8[us]").astype("m8[us]")) / np.timedelta64(1, "s")
     if (seconds := cells.plain_numbers(column, conventions)) is not None and seconds.ndim == 1:
         return seconds.astype(np.float64, copy=False)
-    with suppress(ValueError):  # all in ISO 8601, as programs write them
-        if all(isinstance(cell, str) and cell[4:5] == "-" for cell in column):
-            return np.array([_seconds(datetime.fromisoformat(cell)) for cell in column])
     if conventions.day_first is None:
         days = dict.fromkeys(cell.partition(":")[0] for cell in column if isinstance(cell, str))
         conventions.day_first = next((x for x in map(_day_first, days) if x is not None), None)
@@ -66,7 +63,7 @@ def read_time(cell: Any, conventions: Conventions) -> float:
     if not isinstance(cell, str | date | np.datetime64 | bytes):
         return cells.number(cell, conventions)
     with suppress(ValueError):
-        if (text := str(cell))[4:5] == "-":  # or 20240331 would be a date
+        if (text := str(cell))[4:5] == "-":  # ISO 8601; without the dash, 20240331 would pass
             return _seconds(datetime.fromisoformat(text))
     if (seconds := cells.parse_number(text := read_name(cell), conventions)) is not None:
         return seconds
@@ -93,9 +90,9 @@ def _hour_seconds(text: str, day_first: bool | None) -> float:
 
     if match := _YEAR_LAST.search(text):
         day_first = _day_first(text) if day_first is None else day_first
-        is_unsettled = day_first is None and int(match[1]) != int(match[3])
+        is_ambiguous = day_first is None and int(match[1]) != int(match[3])
         may_start_with_year = match[2] == "-" and len(match[4]) == 2  # as 24-03-31 may
-        if is_unsettled or may_start_with_year:
+        if is_ambiguous or may_start_with_year:
             raise CellError(f"{shown(match[0])} does not show which part is the day. {_ADVICE}")
     # dateutil reads UTC+1 as POSIX does, an hour behind.
     text = re.sub(r"(?i)(?:utc|gmt) ?(?=[-+])", "", text)

@@ -83,11 +83,11 @@ def rule_loss(trial: Trial, answers: Answers) -> np.ndarray:
     if (costs := answer_costs(trial, answers)) is not None:
         return costs
     # A promise holds the errors down, whatever the signals; what varies is how much gets done.
-    is_promised = trial.artifact.config.decision.has_promise
+    is_promised = trial.artifact.config.decision.has_limits
     return 1.0 - (answers.acted & answers.right) if is_promised else answers.log_loss
 
 
 def loss_name(config: Config) -> str:
     if any(rule.costs for rule in (config.decision, *config.decision.tasks.values())):
         return "the rule's mean cost"
-    return "the share not acted on rightly" if config.decision.has_promise else "log loss"
+    return "the share not acted on rightly" if config.decision.has_limits else "log loss"

@@ -1,4 +1,4 @@
-"""Made-up rows with the runtime's answers: to check the graph before it is written, and a port."""
+"""Made-up rows with the runtime's answers: to check the graph, here and in the user's app."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from edgefuse.runtime.pipeline import replay
 from edgefuse.runtime.readings import RowMetadata
 from edgefuse.runtime.scope import Scopes
 
-_N_ROWS, _N_KEPT = 300, 8
+_N_ROWS = 300
+_N_KEPT = 8
 _TOLERANCE = 1e-4
 _MOST_TIES = 3  # rows on which rounding may tip a confidence over its threshold
 
@@ -49,7 +50,7 @@ def checked_examples(
         raise ArtifactError(
             f"the graph does not decide as the artifact does (probabilities differ by {gap:.1e}, "
             f"and answers on {differs.sum()} of {_N_ROWS} rows), so it was not written. Use "
-            "`load(models=False)` in its place, and report this with `edgefuse inspect`'s output."
+            "`load(models=False)` instead, and report this with `edgefuse inspect`'s output."
         )
     return [
         {
@@ -85,4 +86,4 @@ def _listed(x: np.ndarray) -> Any:
     """JSON has no NaN, so null stands for it. Nine digits keep every float32."""
     if x.dtype.kind != "f":
         return x.tolist()
-    return [float(f"{value:.9g}") if value == value else None for value in x.tolist()]
+    return [None if np.isnan(value) else float(f"{value:.9g}") for value in x.tolist()]

@@ -60,7 +60,8 @@ class Graph:
 
     def model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
         """Return the model, without whatever no output depends on."""
-        needed, nodes = {value.name for value in (*self._inputs, *self._outputs)}, []
+        needed = {value.name for value in (*self._inputs, *self._outputs)}
+        nodes = []
         for node in reversed(self._nodes):
             if node.output[0] in needed:
                 nodes.append(node)

@@ -21,7 +21,10 @@ class Port:
     """The input of a numeric signal, or of one whose model the caller runs."""
 
     def __init__(self, signal: Any, signal_map: SignalMap, fitted: OutputRange | None) -> None:
-        self.name, self.signal, self._map, self._fitted = signal.name, signal, signal_map, fitted
+        self.name = signal.name
+        self.signal = signal
+        self._map = signal_map
+        self._fitted = fitted
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -45,7 +48,8 @@ class Port:
     def drawn(self, rng: np.random.Generator, n_rows: int) -> np.ndarray:
         """Return made-up inputs (rows, width), of about the size that fitting saw."""
         x = rng.standard_normal((n_rows, self.widths[0])) * rng.uniform(0.3, 3, (n_rows, 1))
-        traits, gallery = self.signal.spec.traits, self.signal.gallery
+        traits = self.signal.spec.traits
+        gallery = self.signal.gallery
         if gallery is not None:
             return rng.choice(gallery.vectors, n_rows) + x / (3 * x.shape[1] ** 0.5)
         if self._map.zero is not None:
@@ -66,9 +70,11 @@ class CategoryPort(Port):
     def traced(self, graph: Graph) -> Any:
         x: Any = Traced.input(graph, self.name, ROWS, 1)
         if (period := self._map.period) is None:
-            n_values, x = len(self._map.values), x[:, 0]
+            n_values = len(self._map.values)
+            x = x[:, 0]
             return self._map.look_up(np.where((x >= 0) & (x < n_values), x, n_values))
-        spec, screen = self.signal.spec, Screen(self.signal.spec.range)
+        spec = self.signal.spec
+        screen = Screen(spec.range)
         with contextlib.suppress(TypeError, ValueError):  # a word cannot reach a graph
             screen = Screen(spec.range, float(spec.missing_value))
         turns = np.where(screen.refuses(x), np.nan, np.fmod(x[:, 0], period) / period)

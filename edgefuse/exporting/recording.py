@@ -21,8 +21,10 @@ DRAW = "spot_check.draw"
 
 def record(scope: Scope, ports: Sequence[Port]) -> Graph:
     """Return the graph of one site's calibration and one task's rule."""
-    graph, policy = Graph(), scope.policy
-    config, spec = policy.config, policy.rule.spec
+    graph = Graph()
+    policy = scope.policy
+    config = policy.config
+    spec = policy.rule.spec
     with np.errstate(all="ignore"):
         given = {port.signal.index: port.traced(graph) for port in ports}
         # Android and the web cannot feed an input that has a default, so only qualities have one.

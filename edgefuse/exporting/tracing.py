@@ -53,7 +53,9 @@ class Traced(NDArrayOperatorsMixin):
     """A value in a `Graph`. Updating it in place renames it."""
 
     def __init__(self, graph: Graph, name: str, example: Any) -> None:
-        self.graph, self.name, self.example = graph, name, np.asarray(example)
+        self.graph = graph
+        self.name = name
+        self.example = np.asarray(example)
 
     @classmethod
     def input(
@@ -104,7 +106,8 @@ class Traced(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Traced:
         key = key if isinstance(key, tuple) else (key,)
         n_left = self.ndim - sum(part is not None and part is not ... for part in key)
-        x, axis = self, 0
+        x = self
+        axis = 0
         for part in key:
             if part is ...:
                 axis += n_left
@@ -184,9 +187,11 @@ class Traced(NDArrayOperatorsMixin):
     def _reduced_runs(self, join: np.ufunc, starts: np.ndarray) -> Traced:
         """Join each run of columns into one. Runs of like length are padded, and done together."""
         lengths = np.diff(starts, append=self.shape[-1])
-        sizes, parts = 2 ** np.ceil(np.log2(lengths)).astype(int), []
+        sizes = 2 ** np.ceil(np.log2(lengths)).astype(int)
+        parts = []
         for size in np.unique(sizes):
-            steps, last = np.arange(size), lengths[sizes == size, None] - 1
+            steps = np.arange(size)
+            last = lengths[sizes == size, None] - 1
             runs = self[..., starts[sizes == size, None] + np.minimum(steps, last)]
             if join.identity is not None:
                 runs = self._where(steps > last, join.identity, runs)
@@ -195,7 +200,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def _reduced(self, join: np.ufunc, axis: int, keepdims: bool = False) -> Traced:
         """In float32, which holds every count and code exactly."""
-        example, x = join.reduce(self.example, axis, keepdims=keepdims), self.astype(np.float32)
+        example = join.reduce(self.example, axis, keepdims=keepdims)
+        x = self.astype(np.float32)
         inputs, axes = ((x, [axis]), {}) if join is np.add else ((x,), {"axes": [axis]})
         found = self._node(
             _REDUCTIONS[join], np.float32(example), inputs, keepdims=keepdims, **axes
@@ -222,7 +228,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.graph.node("Cast", x.name, to=onnx_type(dtype))
 
     def _become(self, other: Traced) -> Traced:
-        self.name, self.example = self._named(other, self.dtype), other.example.astype(self.dtype)
+        self.name = self._named(other, self.dtype)
+        self.example = other.example.astype(self.dtype)
         return self
 
 

@@ -33,7 +33,7 @@ def export_graph(artifact: Artifact, path: Path, site: str = "", task: str = "")
         raise ConfigError(
             f"{path}: `export` writes an artifact only as an ONNX graph. End its name in .onnx."
         )
-    if path.resolve() in (Path(record.path).resolve() for record in artifact.models.values()):
+    if path.resolve() in (Path(model.path).resolve() for model in artifact.models.values()):
         raise ConfigError(f"{path} is one of the artifact's models. Choose another name.")
     task = config.task_named(task)
     for what, name, known in (
@@ -44,8 +44,9 @@ def export_graph(artifact: Artifact, path: Path, site: str = "", task: str = "")
             raise ConfigError(f"the artifact has no {what} {name!r}. {choices(name, known)}")
     scopes = Scopes(artifact)
     scope = scopes.get(site, task)
-    for name in {*config.signals, *scope.policy.rule.spec.checks}.intersection(OUTPUTS):
-        raise ConfigError(f"{name!r} is an output of the graph; rename that signal or check.")
+    for name in OUTPUTS:
+        if name in (*config.signals, *scope.policy.rule.spec.checks):
+            raise ConfigError(f"{name!r} is an output of the graph; rename that signal or check.")
     notes = _notes(artifact, scope)
     ports = _ports(artifact, scope)
     origin = {"artifact": artifact.id, "site": site, "task": task}
@@ -80,22 +81,24 @@ def _ports(artifact: Artifact, scope: Scope) -> list[Port]:
 
 
 def _notes(artifact: Artifact, scope: Scope) -> list[str]:
-    """Return notes on the graph. Raise an error if what it leaves out would change a promise."""
-    config, spec = artifact.config, scope.policy.rule.spec
-    memories = [name for name, signal in config.signals.items() if signal.traits.is_memory]
-    parts = {f"the history signal {name!r}": config.signals[name].required for name in memories}
-    parts |= {"early exit": False} if artifact.early_exit else {}
-    for part, is_required in parts.items():
-        if is_required or (spec.has_promise and artifact.calibrated):
-            why = "it is required" if is_required else "the rule's promise was certified with it"
+    """Return notes on the graph. Raise an error if a limit depends on what it leaves out."""
+    config = artifact.config
+    spec = scope.policy.rule.spec
+    histories = [name for name, signal in config.signals.items() if signal.traits.is_memory]
+    left_out = {f"the history signal {name!r}": config.signals[name].required for name in histories}
+    if artifact.early_exit:
+        left_out["early exit"] = False
+    for part, is_required in left_out.items():
+        if is_required or (spec.has_limits and artifact.calibrated):
+            why = "it is required" if is_required else "`max_error` or `max_miss` depends on it"
             raise ArtifactError(
                 f"a graph cannot hold {part}, and {why}. Fit again without it, and export that."
             )
     notes = [
-        "Left out: the watch over time, and the checks on model inputs. A sensor that breaks yet "
-        "gives ordinary outputs goes unnoticed."
+        "Left out: fault detection over time, and the checks on model inputs. A sensor that breaks "
+        "yet gives ordinary outputs goes unnoticed."
     ]
-    notes += [f"Left out: {part}. The graph decides as if it were not there." for part in parts]
+    notes += [f"Left out: {part}. The graph decides as if it were not there." for part in left_out]
     if spec.spot_check:
         notes.append(f"Give {DRAW!r} a fresh random number from 0 to 1 on every row.")
     if artifact.galleries:

@@ -96,7 +96,7 @@ class Rule:
         Each look is another chance to be wrong, so a promise bounds them.
         """
         is_allowed = (n_earlier_looks < self.visit_looks) & (confidence >= self.visit_confidence)
-        return is_allowed | (not self.spec.has_promise)
+        return is_allowed | (not self.spec.has_limits)
 
     def cut_offs(self, config: Config) -> dict[str, Any]:
         """Return the cut-offs for the fullest set of signals, as `Artifact.describe` gives them."""

@@ -19,15 +19,21 @@ _SOUND_STARTS = (b"fLaC", b"OggS", b"ID3", b"RF64", b"FORM", b"riff", b"caff")
 
 def read_bytes(source: str | os.PathLike[str] | Encoded) -> bytes:
     """Return the bytes of a picture, a sound or a .npy file, from its path or as they are."""
-    if not isinstance(source, Encoded) and not os.path.isfile(source):
+    if isinstance(source, Encoded):
+        _check_size(len(source))
+        return bytes(source)
+    if not os.path.isfile(source):
         raise ValueError("there is no such file")
     try:
-        size = len(source) if isinstance(source, Encoded) else os.path.getsize(source)
-        if size > MAX_MEDIA_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_MEDIA_BYTES >> 20} MB")
-        return bytes(source) if isinstance(source, Encoded) else Path(source).read_bytes()
+        _check_size(os.path.getsize(source))
+        return Path(source).read_bytes()
     except OSError as error:
         raise ValueError(error.strerror) from None
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > MAX_MEDIA_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_MEDIA_BYTES >> 20} MB")
 
 
 def content_of(data: bytes) -> Literal["array", "sound", "picture"]:

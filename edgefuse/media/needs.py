@@ -22,7 +22,8 @@ class Canvas(NamedTuple):
         """Return how much of a picture's resolution it uses."""
         if self.resample or self.crop_share:  # as in training, where every pixel counted
             return 1.0
-        down, across = (self.height or height) / height, (self.width or width) / width
+        down = (self.height or height) / height
+        across = (self.width or width) / width
         return min(down, across) if self.resize == "letterbox" else max(down, across)
 
 

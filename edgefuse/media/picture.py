@@ -29,7 +29,8 @@ class Picture:
     def __init__(
         self, source: Any, needs: Needs | None = None, origin: tuple[int, int] = (0, 0)
     ) -> None:
-        self.source, self._needs = source, needs
+        self.source = source
+        self._needs = needs
         self.origin = origin
         self._lock = threading.Lock()  # models may run on threads of their own
         self._pixels: np.ndarray | None = None

@@ -22,7 +22,7 @@ def fit_to(
     """Return a region of the pixels as (height, width, channels), and the region that it shows.
 
     That is larger than the one asked for if it is letterboxed, and smaller if it is cropped.
-    With a `stride`, a letterbox's bars lose every whole stride, as in Ultralytics' own code.
+    With a `stride`, a letterbox pads only to a multiple of it, as in Ultralytics' own code.
     """
     if (canvas.resample or canvas.crop_share) and canvas.resize != "letterbox":
         return _fit_with_pillow(pixels, canvas, region)
@@ -69,25 +69,25 @@ def fit_to(
 def _fit_with_pillow(
     pixels: np.ndarray, canvas: Canvas, region: Region
 ) -> tuple[np.ndarray, Region]:
-    """Resize and then cut out the middle, to the very pixels that transformers gives."""
+    """Resize and then cut out the middle, giving the same pixels as transformers."""
     pillow = import_extra("PIL.Image", "media")
     whole = canvas._replace(height=None, width=None, resample=None, crop_share=None)
     pixels, shown = fit_to(pixels, whole, region)
-    own = np.array(pixels.shape[1::-1])  # like the rest, a width and a height
-    size = np.array([canvas.width or own[0], canvas.height or own[1]])
+    given = np.array(pixels.shape[1::-1])  # this and the other sizes are (width, height)
+    size = np.array([canvas.width or given[0], canvas.height or given[1]])
     resized = (size / (canvas.crop_share or 1) + 1e-6).astype(int)
     if canvas.resize == "crop":
-        resized = np.maximum(resized, resized[::-1] * own // own[::-1])
+        resized = np.maximum(resized, resized[::-1] * given // given[::-1])
     if resized.prod() > MAX_PICTURE_PIXELS:
         raise ValueError("it is too long and thin to be resized")
     method = pillow.Resampling[(canvas.resample or "bilinear").upper()]
-    first = (resized - size) // 2
+    corner = (resized - size) // 2
     planes = [
-        pillow.fromarray(plane).resize(resized.tolist(), method).crop((*first, *first + size))
+        pillow.fromarray(plane).resize(resized.tolist(), method).crop((*corner, *corner + size))
         for plane in pixels.transpose(2, 0, 1)
     ]
     start, end = np.reshape(shown, (2, 2))
-    corners = start + np.array([first, first + size]) / resized * (end - start)
+    corners = start + np.array([corner, corner + size]) / resized * (end - start)
     return np.dstack(planes), tuple(corners.flat)
 
 
@@ -153,7 +153,8 @@ def _in_channels(pixels: np.ndarray, canvas: Canvas) -> np.ndarray:
 
 def fit_as_version_1(data: bytes, canvas: Canvas) -> np.ndarray:
     """Return a file's pixels as artifacts of version 1 were calibrated on them, by Pillow."""
-    pillow, tools = import_extra("PIL.Image", "media"), import_extra("PIL.ImageOps", "media")
+    pillow = import_extra("PIL.Image", "media")
+    tools = import_extra("PIL.ImageOps", "media")
     image, (height, width) = open_image(data)
     if image.mode.startswith(("I", "F")):
         image = image.convert("F")

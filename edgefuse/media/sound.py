@@ -66,8 +66,8 @@ class Sound:
 
     @cached_property
     def distinct_channels(self) -> list[Sound]:
-        """Each channel that a mix could drown or cancel; none, if they are all alike."""
-        # Keeping this sound itself here would hold its samples until the next garbage collection.
+        """Each channel that is not silent, since a mix could mask it; none, if all are alike."""
+        # Returning [self] would be a cycle, and hold the samples until a garbage collection.
         if self.samples.shape[1] == 1 or self.has_gaps:
             return []
         mix = self.at(None)
@@ -80,8 +80,7 @@ class Sound:
     def each_channel_at(self, rate_hz: float | None) -> list[np.ndarray]:
         """Return float32 (n, 1) at this rate for each distinct channel, or else for their mix."""
         channels = self.distinct_channels or [self]
-        if rate_hz and self.rate_hz:
-            _check_length(len(channels) * len(self.samples) * rate_hz / self.rate_hz)
+        _check_length(len(channels) * len(channels[0].at(rate_hz)))
         return [channel.at(rate_hz) for channel in channels]
 
     def copy(self) -> Sound:

@@ -1,4 +1,4 @@
-"""Records how a model answers synthetic readings, and checks another build or place against it.
+"""Records how a model answers synthetic readings, and checks another back end against it.
 
 The readings follow rounded quantiles of the fit rows, so they reach what real ones reach.
 """
@@ -19,11 +19,15 @@ Sampler = Callable[[str, int], list[np.ndarray]]  # up to so many examples of th
 
 # The error allowed, as a share of the outputs' spread. Float16 arithmetic stays well inside the
 # first, and a sound int8 build inside the second.
-FLOAT_TOLERANCE, QUANTISED_TOLERANCE = 0.03, 0.25
+FLOAT_TOLERANCE = 0.03
+QUANTISED_TOLERANCE = 0.25
 _COARSE_FROM = 0.2  # a reference with this tolerance is of a quantised or noisy model
 _FIRST_ROWS = range(2)
-_SAMPLED_VALUES, _FEWEST_READINGS, _MOST_READINGS = 1 << 18, 16, 1000
-_MOST_FEATURES, _MOST_CHANNELS = 256, 16
+_SAMPLED_VALUES = 1 << 18
+_FEWEST_READINGS = 16
+_MOST_READINGS = 1000
+_MOST_FEATURES = 256
+_MOST_CHANNELS = 16
 
 
 def record_reference(model: Model, sample: Sampler) -> Reference:
@@ -31,7 +35,8 @@ def record_reference(model: Model, sample: Sampler) -> Reference:
     recipes = {
         p.reading: _fitted_recipe(p, model.recipes[p.reading], sample) for p in model.preparers
     }
-    coarse, traits = model.is_quantised, model.spec.traits
+    coarse = model.is_quantised
+    traits = model.spec.traits
     tolerance = QUANTISED_TOLERANCE if coarse else FLOAT_TOLERANCE
     reference = Reference.of(recipes, model.outputs_on(recipes, range(ROWS)), tolerance)
     # A model that samples, as with dropout left on, does not even agree with itself.
@@ -49,9 +54,12 @@ def check_reference(model: Model, reference: Reference, as_fitted: bool = False)
 
     `as_fitted` says that it is the fitted file on a CPU, where two rows that match are enough.
     """
-    recipes, n_rows = reference.read_recipes(), len(reference.outputs)
+    recipes = reference.read_recipes()
+    n_rows = len(reference.outputs)
     if model.width != reference.width:
-        raise ModelError(f"it gives {model.width} numbers; the fitted model {reference.width}")
+        raise ModelError(
+            f"it gives {model.width} numbers, but the fitted model gave {reference.width}"
+        )
     coarse = model.is_quantised or reference.tolerance >= _COARSE_FROM
     tolerance = max(reference.tolerance, QUANTISED_TOLERANCE if coarse else 0)
 
@@ -61,10 +69,12 @@ def check_reference(model: Model, reference: Reference, as_fitted: bool = False)
 
     if as_fitted and difference(_FIRST_ROWS[:n_rows]) <= FLOAT_TOLERANCE / 10:
         return
-    found, where = difference(range(n_rows)[: EDGE_ROWS.start]), ""
+    found = difference(range(n_rows)[: EDGE_ROWS.start])
+    where = ""
     if found <= tolerance and n_rows == ROWS:
         # Integer kernels saturate there by design, so they need only give numbers.
-        found, where = difference(EDGE_ROWS), " at the ends of the fitted range"
+        found = difference(EDGE_ROWS)
+        where = " at the ends of the fitted range"
         tolerance = 1e9 if coarse else QUANTISED_TOLERANCE
     if not found <= tolerance:
         how = f"by {found:.0%}, and {tolerance:.0%} is allowed"

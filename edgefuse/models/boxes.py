@@ -1,4 +1,4 @@
-"""What a detector found, in the picture's own terms: for a crop, and for whoever asks."""
+"""What a detector found, in the picture's own terms: for a crop, and for `boxes`."""
 
 from __future__ import annotations
 
@@ -33,11 +33,13 @@ class Found:
     candidates : (n, 6), best first: x1 y1 x2 y2 from 0 to 1 across the picture, score, label
     size : the picture's height and width
     origin : its x and y in any larger picture that it was cut from
-    overlaps : several candidates may stand for one thing
+    overlaps : several candidates may stand for one object
     """
 
     def __init__(self, detections: Detections, fed: Fed, min_score: float) -> None:
-        self.scores, self.size, self.overlaps = detections.best, fed.size, detections.overlaps
+        self.scores = detections.best
+        self.overlaps = detections.overlaps
+        self.size = fed.size
         self.origin = fed.origin
         found = detections.candidates(min_score)
         x1, y1, x2, y2 = fed.shown
@@ -59,7 +61,7 @@ class Selection:
         self._is_wanted = np.isin(range(len(names)), labels)
 
     def candidates(self, found: Found) -> np.ndarray:
-        """Return some of `found.candidates`, one for each thing."""
+        """Return some of `found.candidates`, one for each object."""
         from edgefuse.models.detections import suppress
 
         rows = found.candidates
@@ -67,7 +69,7 @@ class Selection:
         return (suppress(rows) if found.overlaps else rows).astype(np.float64)
 
     def boxes(self, found: Found) -> list[Box]:
-        """Return one box for each thing, best first."""
+        """Return one box for each object, best first."""
         rows = self.candidates(found)
         corners = found.in_pixels(rows)
         return [
@@ -85,10 +87,11 @@ class Crop(Selection):
         names = spec.labels or ()
         labels = LabelIndex(names).need(spec.label, "label") if spec.label else range(len(names))
         super().__init__(names, labels)
-        self.min_score, self._pad = spec.min_score or SHOWN_SCORE, spec.pad
+        self.min_score = spec.min_score or SHOWN_SCORE
+        self._pad = spec.pad
 
     def regions(self, found: Found) -> dict[Corners, Region]:
-        """Return each box's x1 y1 x2 y2 from 0 to 1, or beyond. One too many shows a crowd."""
+        """Return {box in pixels: its padded region}, with one over the limit if there are more."""
         rows = self.candidates(found)[: MOST_SUBJECTS + 1]
         margins = self._pad * (rows[:, 2:4] - rows[:, :2])
         padded = np.hstack((rows[:, :2] - margins, rows[:, 2:4] + margins)).tolist()

@@ -55,7 +55,7 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 
 
 @dataclass
-class DetectorTrial:
+class DetectorProbe:
     """What one run on a blank picture shows of a model that may be a detector.
 
     Attributes
@@ -71,9 +71,9 @@ class DetectorTrial:
     constants: dict[str, tuple[float, ...]]
 
 
-def try_as_detector(
+def probe_detector(
     engine: Engine, metadata: Metadata, spec: InputSpec, n_labels: int | None
-) -> DetectorTrial:
+) -> DetectorProbe:
     """Run the engine once, since declared shapes are often open or empty. Raises `ModelError`."""
     picture = max(engine.inputs, key=lambda tensor: len(tensor.shape or ()))
     declared = picture.shape or ()
@@ -96,10 +96,10 @@ def try_as_detector(
     except Exception as error:  # the libraries' errors share no other base class
         raise ModelError(f"the model failed on a blank picture: {brief(error)}") from error
     options = metadata.text("args").replace('"', "'")
-    is_list = metadata.text("end2end") == "true" or "'nms': true" in options
-    hints = " ".join(map(metadata.text, ("head", "description", "task"))) + " end2end" * is_list
+    is_end2end = metadata.text("end2end") == "true" or "'nms': true" in options
+    hints = " ".join(map(metadata.text, ("head", "description", "task"))) + " end2end" * is_end2end
     formats = possible_formats(outputs, arrays, (height, width), n_labels, hints)
-    return DetectorTrial(
+    return DetectorProbe(
         [array.shape for array in arrays],
         formats,
         is_certain(formats, hints),

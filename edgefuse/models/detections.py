@@ -14,10 +14,10 @@ Arrays = Sequence[np.ndarray]
 Scored = tuple[np.ndarray, np.ndarray]  # the `scores` and `corners` of `Detections`
 
 MOST_BOXES = 300
-_MOST_CANDIDATES = 3000
-_OVERLAP = 0.45  # the intersection over union at which two boxes are one thing
+_MOST_CANDIDATES = 3000  # bounds the time that suppression takes
+_SAME_OBJECT_IOU = 0.45  # intersection over union
 _LEAST_OBJECTNESS = 1e-3
-_LARGEST_SHARE = 4.0  # a coordinate past this is in pixels; the shape does not tell
+_LARGEST_RELATIVE = 4.0  # a coordinate past this is in pixels; the shape does not tell
 STRIDES = (8, 16, 32)
 
 
@@ -28,7 +28,7 @@ class Detections:
     ----------
     scores : float32 (candidates, labels)
     corners : (candidates, 4): x1 y1 x2 y2, from 0 to 1 or in pixels of `size`
-    overlaps : many candidates stand for one thing, so they need non-maximum suppression
+    overlaps : many candidates stand for one object, so they need non-maximum suppression
     best : float32 (labels,): each label's highest score; 0 for one that no candidate has
     """
 
@@ -46,7 +46,7 @@ class Detections:
         scores = self.scores[rows, columns[found]]
         order = np.argsort(-scores, kind="stable")[:_MOST_CANDIDATES]
         corners = self.corners[rows[order]]
-        if np.abs(corners).max(initial=0) > _LARGEST_SHARE:
+        if np.abs(corners).max(initial=0) > _LARGEST_RELATIVE:
             corners = corners / (self.size[::-1] * 2)
         boxes = np.column_stack([corners, scores[order].clip(max=1), columns[found[order]]])
         return boxes[np.isfinite(boxes).all(axis=1)].astype(np.float32)
@@ -61,16 +61,18 @@ def suppress(boxes: np.ndarray) -> np.ndarray:
         sides = np.minimum(boxes[:, 2:4], top[2:4]) - np.maximum(boxes[:, :2], top[:2])
         shared = sides.clip(min=0).prod(axis=1)
         union = (boxes[:, 2:4] - boxes[:, :2]).prod(axis=1) + (top[2:4] - top[:2]).prod() - shared
-        boxes = boxes[(shared <= _OVERLAP * union) | (boxes[:, 5] != top[5])]
+        boxes = boxes[(shared <= _SAME_OBJECT_IOU * union) | (boxes[:, 5] != top[5])]
     return np.array(kept).reshape(-1, 6)
 
 
 def _from_centres(boxes: np.ndarray) -> np.ndarray:
-    centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
+    """Turn rows that start with cx cy w h into x1 y1 x2 y2."""
+    centres = boxes[:, :2]
+    halves = boxes[:, 2:4] / 2
     return np.hstack([centres - halves, centres + halves])
 
 
-def _table(*arrays: np.ndarray) -> np.ndarray:
+def _matrix(*arrays: np.ndarray) -> np.ndarray:
     """Return an output without its batch axis; of several, not the masks that a YOLO may add."""
     table = min(arrays, key=np.ndim)
     return table.reshape(table.shape[-2:])
@@ -103,14 +105,15 @@ def ssd(arrays: Arrays, n_labels: int, size: Size) -> Scored:
 
 def yolov5(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Rows of cx cy w h, objectness, and a score for each label."""
-    table = _table(*arrays)
+    table = _matrix(*arrays)
     table = table[~(table[:, 4] < _LEAST_OBJECTNESS)]
     return table[:, 5 : 5 + n_labels] * table[:, 4:5], _from_centres(table)
 
 
 def yolox(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """As YOLOv5, but with each box still relative to its cell, unless the export decodes it."""
-    table, cells = _table(*arrays), _grid(*size)
+    table = _matrix(*arrays)
+    cells = _grid(*size)
     boxes = table[:, :4]
     if boxes[-1, 0] < size[1] / 2:  # decoded, the last cell's centre is at the right edge
         offsets, sides = boxes[:, :2], np.exp(boxes[:, 2:].clip(max=20))
@@ -126,33 +129,35 @@ def _grid(height: int, width: int) -> np.ndarray:
 
 def yolov8(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Columns of cx cy w h and a score for each label; some exports turn them into rows."""
-    table = _table(*arrays)
-    table = table if table.shape[1] == 4 + n_labels != len(table) else table.T
+    table = _matrix(*arrays)
+    if table.shape[1] != 4 + n_labels or len(table) == 4 + n_labels:
+        table = table.T
     return table[:, 4 : 4 + n_labels], _from_centres(table)
 
 
 def end2end(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Rows of x1 y1 x2 y2, score, label."""
-    table = _table(*arrays)
+    table = _matrix(*arrays)
     return _by_label(table[:, 4], table[:, 5], n_labels), table[:, :4]
 
 
 def obb(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """As YOLOv8, or rows of cx cy w h, score, label; then an angle. The box is the upright one."""
-    table = _table(*arrays)
+    table = _matrix(*arrays)
     if table.shape[1] == 7:
-        scores = _by_label(table[:, 4], table[:, 5], n_labels)
+        scores, _ = end2end(arrays, n_labels, size)
     else:
         table = table.T
         scores = table[:, 4:-1]
-    sides, angles = table[:, 2:4], table[:, -1:]
+    sides = table[:, 2:4]
+    angles = table[:, -1:]
     upright = sides * np.abs(np.cos(angles)) + sides[:, ::-1] * np.abs(np.sin(angles))
     return scores, _from_centres(np.hstack([table[:, :2], upright]))
 
 
 def yolo_nas(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """A score for each label, then boxes as x1 y1 x2 y2 in pixels."""
-    scores, boxes = map(_table, arrays)
+    scores, boxes = map(_matrix, arrays)
     return (boxes, scores) if scores.max() > 1 else (scores, boxes)  # four labels look like boxes
 
 
@@ -163,20 +168,20 @@ def rtdetr(arrays: Arrays, n_labels: int, size: Size) -> Scored:
 
 
 def rtdetr_scores(arrays: Arrays, n_labels: int, size: Size) -> Scored:
-    """Rows of cx cy w h and a score for each label, with one row for each thing."""
-    table = _table(*arrays)
+    """Rows of cx cy w h and a score for each label, with one row for each object."""
+    table = _matrix(*arrays)
     return table[:, 4:], _from_centres(table)
 
 
 def rtdetr_logits(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Logits before a sigmoid, then boxes as cx cy w h."""
-    logits, boxes = map(_table, arrays)
+    logits, boxes = map(_matrix, arrays)
     return 0.5 + 0.5 * np.tanh(logits / 2), _from_centres(boxes)
 
 
 def detr(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Logits before a softmax whose last column is "nothing", then boxes as cx cy w h."""
-    logits, boxes = map(_table, arrays)
+    logits, boxes = map(_matrix, arrays)
     return softmax(logits)[:, :-1], _from_centres(boxes)
 
 
@@ -188,8 +193,8 @@ def deim(arrays: Arrays, n_labels: int, size: Size) -> Scored:
 
 def ultraface(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """A softmax that may lead with the background, then boxes as x1 y1 x2 y2."""
-    scores, boxes = map(_table, arrays)
-    things = scores[:, -n_labels:]
-    if n_labels == scores.shape[1]:  # the background has a label too, and is no thing
-        things = things * (np.arange(n_labels) > 0)
-    return things, boxes
+    scores, boxes = map(_matrix, arrays)
+    objects = scores[:, -n_labels:]
+    if n_labels == scores.shape[1]:  # the background has a label too, and is no object
+        objects = objects * (np.arange(n_labels) > 0)
+    return objects, boxes

@@ -18,9 +18,11 @@ Shape = tuple[int | None, ...]  # None: the model leaves that axis open
 class LoadOptions:
     """Choices made by whoever loads a model. None of them is ever read from an artifact."""
 
-    libraries: Mapping[str, str] = field(default_factory=dict)  # place: delegate or plugin path
+    libraries: Mapping[str, str] = field(
+        default_factory=dict
+    )  # a delegate's or plugin's path, by `use`
     cache_dir: Path | None = None  # for compiled engines; nothing is written without it
-    trusted: bool = False  # the loader gave the places, so any option may be used
+    trusted: bool = False  # the loader chose the back ends, so any option may be used
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Placement:
     place: str  # the entry of `place:` that worked
     provider: str  # the provider or delegate that it stands for
     nodes: dict[str, int]  # by provider, counted after the library has optimised the graph
-    rejected: dict[str, str] = field(default_factory=dict)  # earlier places, with reasons
+    rejected: dict[str, str] = field(default_factory=dict)  # earlier entries, with reasons
     device: str = "cpu"  # "cpu", "gpu" or "npu", which tells the profiler what meter sees it
 
     def __str__(self) -> str:
@@ -72,27 +74,19 @@ class Tensor:
         """Turn real values into this tensor's type, saturating rather than wrapping."""
         if not self.scale:
             return values.astype(self.dtype, copy=False)
-        scale, zero_point, low, high = self._steps
-        steps = np.rint(values.astype(scale.dtype, copy=False) / scale) + zero_point
+        low, high = integer_range(self.dtype)
+        real = values.astype(np.promote_types(self.dtype, np.float32), copy=False)
+        steps = np.rint(real / self.scale) + self.zero_point
         return np.minimum(np.maximum(steps, low), high).astype(self.dtype)
-
-    @functools.cached_property
-    def _steps(self) -> list[np.ndarray]:
-        """Its scale, zero point and limits as arrays, which numpy takes faster than numbers."""
-        numbers = (self.scale, self.zero_point, *integer_range(self.dtype))
-        return [np.array(x, np.promote_types(self.dtype, np.float32)) for x in numbers]
 
     def dequantise(self, raw: np.ndarray) -> np.ndarray:
         """Turn this tensor's contents into real float32 values."""
         values = raw.astype(np.float32, copy=False)  # widen first: int8 would wrap
-        if not self.scale:
-            return values
-        scale, zero_point, _, _ = self._steps
-        return ((values - zero_point) * scale).astype(np.float32, copy=False)
+        return (values - self.zero_point) * self.scale if self.scale else values
 
 
 class Engine:
-    """One model, loaded in one place by one library."""
+    """One model, loaded on one back end."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -128,6 +122,7 @@ class Engine:
         """Release the model without waiting for a run."""
 
 
+@functools.cache
 def integer_range(dtype: str) -> tuple[int, int]:
     return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
@@ -138,7 +133,7 @@ def show_shape(shape: Shape | None) -> str:
     return "(" + ", ".join("any" if size is None else str(size) for size in shape) + ")"
 
 
-def brief(error: BaseException | str, most: int = 400) -> str:
+def brief(error: BaseException | str) -> str:
     """Put a library's message on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= most else text[: most // 2] + " ... " + text[-most // 2 :]
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

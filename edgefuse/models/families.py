@@ -45,9 +45,9 @@ FAMILIES: dict[Format, Family] = {
     "deim": Family(detections.deim, "letterbox", fill=0),
     "ultraface": Family(detections.ultraface, "stretch", (127.0,), (128.0,), min_score=0.7),
 }
-# In these, many boxes may stand for one thing.
-_GRIDS = ("yolov5", "yolov8", "yolox", "yolo_nas", "obb", "ultraface")
-_LARGEST_OFFSET = 8  # of a box from its cell, and the log of its size in cells; pixels go past it
+# In these, many boxes may stand for one object.
+_NEED_SUPPRESSION = ("yolov5", "yolov8", "yolox", "yolo_nas", "obb", "ultraface")
+_LARGEST_OFFSET = 8  # YOLOX's undecoded box values stay under this; pixels do not
 
 
 def in_reading_order(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -77,7 +77,7 @@ def read_detections(name: Format, arrays: Arrays, n_labels: int, size: Size) -> 
     scores, corners = FAMILIES[name].read(arrays, n_labels, size)
     if scores.shape[1] != n_labels:
         raise ValueError(f"it scores {scores.shape[1]} labels, not {n_labels}")
-    return Detections(scores, corners, size, overlaps=name in _GRIDS)
+    return Detections(scores, corners, size, overlaps=name in _NEED_SUPPRESSION)
 
 
 def possible_formats(
@@ -89,7 +89,7 @@ def possible_formats(
     """
     shapes = [array.shape for array in arrays]
     ranks = sorted(map(len, shapes))
-    # Each of the three strides has a cell for every place; large models add a fourth.
+    # Each of the three strides has a grid of cells; large models add a fourth.
     grids = [(size[0] // stride) * (size[1] // stride) for stride in (*STRIDES, 64)]
     cells = (sum(grids[:3]), sum(grids))
     if ranks == [1, 2, 2, 3] and max(shapes, key=len)[-1] == 4:

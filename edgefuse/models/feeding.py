@@ -42,18 +42,18 @@ class Feeder:
 
     Attributes
     ----------
-    needs : by reading, what this model needs of it, and then what all that share it need
+    needs : by reading, what this model needs of it; the runtime widens it for those that share it
     """
 
     def __init__(self, model: Model) -> None:
         self._model = model
         spec = model.spec
         self._inputs = {p.reading: MediaInput(p, spec) for p in model.preparers}
-        self.needs = {name: x for name, each in self._inputs.items() if (x := each.needs())}
+        self.needs = {name: needs for name, x in self._inputs.items() if (needs := x.needs())}
         self._is_plain = not (spec.crop or spec.traits.has_boxes)
 
     def hears(self, name: str) -> bool:
-        """Whether a reading is sound at a known rate, which may so come in chunks."""
+        """Whether a reading is sound at a known rate, and so may come in chunks."""
         return name in self.needs and self._inputs[name].is_sound
 
     def stream(self, name: str) -> SoundStream:
@@ -62,22 +62,20 @@ class Feeder:
 
     def needs_decoding(self, name: str, reading: Any) -> bool:
         """Whether a reading's numbers are known only after `decode`."""
+        is_sound = self._inputs[name].is_sound
         if type(reading) is np.ndarray:
-            return self._inputs[name].is_sound and reading.dtype.kind != "f"
-        return self._inputs[name].is_sound or is_media(reading)
+            return is_sound and reading.dtype.kind != "f"
+        return is_sound or is_media(reading)
 
     def passes(self, readings: Mapping[str, Any]) -> bool:
         """Whether the readings are plain numbers that the model takes as they are."""
-        for name, each in self._inputs.items():
-            if not each.passes(readings[name]):
-                return False
-        return self._is_plain
+        return self._is_plain and all(x.passes(readings[name]) for name, x in self._inputs.items())
 
     def passes_rows(self, columns: Mapping[str, np.ndarray]) -> bool:
         """Whether that holds for every row, so that they may share the model's calls."""
         return self._is_plain and all(
-            each.passes(cell)
-            for name, each in self._inputs.items()
+            model_input.passes(cell)
+            for name, model_input in self._inputs.items()
             for cell in (columns[name] if columns[name].dtype == object else columns[name][:1])
             if cell is not None
         )
@@ -92,29 +90,33 @@ class Feeder:
             try:
                 if (key := ("decoded", name)) not in shared:
                     shared.setdefault(key, decoded(reading, self.needs.get(name)))
-                found[name] = own = self._inputs[name].recognised(shared[key])
-                if type(own) is Picture:
-                    own.load()
+                found[name] = self._inputs[name].recognised(shared[key])
+                if type(found[name]) is Picture:
+                    found[name].load()
             except ValueError as error:
                 raise self._unreadable(name, error, reading) from error
         return found
 
     def validated(self, name: str, reading: Any) -> Any:
         """Return a reading as `decode` does, having checked that the model can take it."""
-        each, found = self._inputs[name], self.decode({name: reading}, {})[name]
+        found = self.decode({name: reading}, {})[name]
         # Without `needs`, it may be no picture or sound that the model takes.
         if name not in self.needs or not is_media(found):
-            each.preparer.one(self._parts(name, found, WHOLE)[0][0][0])
+            by_channel, _ = self._parts(name, found, WHOLE)
+            self._inputs[name].preparer.one(by_channel[0][0])
         return found if is_media(reading) else reading
 
     def sample(self, columns: Mapping[str, np.ndarray], name: str, count: int) -> list[np.ndarray]:
         """Return up to `count` of a column's readings, in the model's shape but not yet scaled."""
-        each, column, arrays = self._inputs[name], columns.get(name, ()), []
+        preparer = self._inputs[name].preparer
+        column = columns.get(name, ())
+        arrays = []
         for row in np.linspace(0, len(column) - 1, min(count, len(column))).astype(int):
             with suppress(ValueError, ReadingError, UnusableReading):  # a run says what is wrong
-                parts = each.parts(self.decode({name: column[row]}, {})[name], WHOLE)[0][0]
-                middle = each.preparer.to_array(parts[len(parts) // 2])
-                arrays.append(each.preparer.arranged(middle[None])[0, ...])
+                found = self.decode({name: column[row]}, {})[name]
+                (windows, *_), _ = self._parts(name, found, WHOLE)
+                middle = preparer.to_array(windows[len(windows) // 2])
+                arrays.append(preparer.arranged(middle[None])[0, ...])
         return arrays
 
     def as_sound(self, name: str, reading: Any) -> Sound:
@@ -137,19 +139,21 @@ class Feeder:
         """Take the results of `decode`, and for a crop the region of the picture."""
         if (fed := shared.get(key := (self._model.input_key, region))) is not None:
             return fed
-        parts, size, shown, origin = {}, (0, 0), WHOLE, (0, 0)
-        for name, own in found.items():
-            parts[name], seen = self._parts(name, own, region or WHOLE)
-            if isinstance(own, Picture):
-                size, shown, origin = own.size, seen, own.origin
+        parts = {}  # by reading, channel and window
+        size, shown, origin = (0, 0), WHOLE, (0, 0)
+        for name, reading in found.items():
+            parts[name], seen = self._parts(name, reading, region or WHOLE)
+            if isinstance(reading, Picture):
+                size, shown, origin = reading.size, seen, reading.origin
             elif not size[0] and self._inputs[name].canvas:
-                size = self._inputs[name].sides_of(own)
+                size = self._inputs[name].sides_of(reading)
         prepare = self._model.prepare
-        if all(len(own) == len(own[0]) == 1 for own in parts.values()):  # others may take the same
-            feed = prepare({name: own[0][0] for name, own in parts.items()})
+        if all(len(x) == len(x[0]) == 1 for x in parts.values()):
+            # One run's input is kept, for other models that take the same.
+            feed = prepare({name: x[0][0] for name, x in parts.items()})
             return shared.setdefault(key, Fed([[feed]], size, shown, origin))
         # Many windows are prepared as they are needed, which bounds the memory.
-        feeds: list[Iterable[Feed]] = [map(prepare, _in_step(own)) for own in _in_step(parts)]
+        feeds: list[Iterable[Feed]] = [map(prepare, _zipped(channel)) for channel in _zipped(parts)]
         return Fed(feeds, size, shown, origin)
 
     def _parts(self, name: str, found: Any, region: Region) -> tuple[list[list[Any]], Region]:
@@ -164,7 +168,7 @@ class Feeder:
         return self._inputs[name].preparer.error(f"cannot be read{where}: {brief(error)}.")
 
 
-def _in_step(parts: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+def _zipped(parts: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     """Take a part of each reading at a time. One that has a single part goes with all of them."""
-    count = min((len(own) for own in parts.values() if len(own) > 1), default=1)
-    return [{name: own[i % len(own)] for name, own in parts.items()} for i in range(count)]
+    count = min((len(x) for x in parts.values() if len(x) > 1), default=1)
+    return [{name: x[i % len(x)] for name, x in parts.items()} for i in range(count)]

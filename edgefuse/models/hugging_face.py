@@ -29,7 +29,8 @@ _STRETCHED_FROM = 384  # ConvNeXt's processor stretches a picture of this size o
 
 def metadata_of(source: ModelSource, engine: Engine) -> Metadata:
     """Return what a model says of itself; if it names no labels, also what its folder says."""
-    metadata, folder = read_metadata(source.read()), source.path.absolute().parent
+    metadata = read_metadata(source.read())
+    folder = source.path.absolute().parent
     config = _read("config.json", folder)
     labels = names_in(config.get("id2label"))
     picture = engine.inputs[0]
@@ -44,11 +45,11 @@ def metadata_of(source: ModelSource, engine: Engine) -> Metadata:
         metadata.layout = "auto" if channel_axis(shape, "auto") else "nchw"
         if settings := _read(_PREPROCESSOR, folder):
             try:
-                metadata.inputs[0] = _picture_facts(settings, str(config.get("model_type")))
+                metadata.inputs[0] = _picture_input(settings, str(config.get("model_type")))
                 check_input(metadata.inputs[0], "input")
             except (LookupError, TypeError, ValueError, ArithmeticError, ConfigError) as error:
                 raise ModelError(
-                    f"cannot follow its {_PREPROCESSOR} ({error!r}). Move that file away, and "
+                    f"cannot use its {_PREPROCESSOR} ({error!r}). Move that file away, and "
                     "describe the pictures under `input`."
                 ) from None
     return metadata
@@ -70,9 +71,11 @@ def _read(name: str, folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _picture_facts(settings: dict[str, Any], model_type: str) -> InputSpec:
+def _picture_input(settings: dict[str, Any], model_type: str) -> InputSpec:
     get = {key: value for key, value in settings.items() if value is not None}.get
-    kind = str(get("image_processor_type") or get("feature_extractor_type") or model_type).lower()
+    processor = str(
+        get("image_processor_type") or get("feature_extractor_type") or model_type
+    ).lower()
     full_scale = 1 / get("rescale_factor", 1 / 255) if get("do_rescale", True) else 1
     mean, std = np.zeros(1), np.ones(1)
     if get("do_normalize", "image_mean" in settings):
@@ -81,10 +84,10 @@ def _picture_facts(settings: dict[str, Any], model_type: str) -> InputSpec:
         std = std**2
     mean = (mean + get("rescale_offset", False)) * full_scale
     std = std * full_scale
-    are_usable = all(len(x) in (1, 3, 4) and abs(x).max() < _LARGEST_SCALING for x in (mean, std))
+    are_usable = all(len(x) <= 4 and abs(x).max() < _LARGEST_SCALING for x in (mean, std))
     if not are_usable or std.min() <= 0:
         raise ValueError("`image_mean`, `image_std` or `rescale_factor` is out of range")
-    facts = InputSpec(
+    spec = InputSpec(
         mean=tuple(map(float, mean)),
         std=tuple(map(float, std)),
         channels="bgr" if get("do_flip_channel_order") else "rgb",
@@ -92,24 +95,25 @@ def _picture_facts(settings: dict[str, Any], model_type: str) -> InputSpec:
     )
     size = get("size")
     if size is None or (isinstance(size, dict) and "longest_edge" in size):
-        return facts  # a detector's size follows each picture's
+        return spec  # a detector's size follows each picture's
 
-    is_cropped, share = get("do_center_crop"), get("crop_pct", 0.875 if "levit" in kind else None)
+    is_cropped = get("do_center_crop")
+    share = get("crop_pct", 0.875 if "levit" in processor else None)
     # Older files give one number: a square, unless a crop follows, but for DeiT and BEiT.
-    is_square = (
-        "height" in size if isinstance(size, dict) else "eit" in kind or not (is_cropped or share)
-    )
+    if isinstance(size, dict):
+        is_square = "height" in size
+    else:
+        is_square = "eit" in processor or not (is_cropped or share)
     resized = _sides(size)
-    facts.size = (
-        _sides(settings["crop_size"]) if is_cropped and "crop_size" in settings else resized
-    )
-    if "convnext" in kind and resized[0] >= _STRETCHED_FROM:
-        is_square, share = True, 1.0
-    facts.resize = "stretch" if is_square else "crop"
-    facts.crop_share = min(share or facts.size[0] / resized[0], 1.0)
-    usual_filter = 2 if kind.startswith(("vit", "mobilenet")) else 3
-    facts.resample = get_args(Resample)[get("resample", usual_filter)]
-    return facts
+    spec.size = _sides(settings["crop_size"]) if is_cropped and "crop_size" in settings else resized
+    if "convnext" in processor and resized[0] >= _STRETCHED_FROM:
+        is_square = True
+        share = 1.0
+    spec.resize = "stretch" if is_square else "crop"
+    spec.crop_share = min(share or spec.size[0] / resized[0], 1.0)
+    usual_filter = 2 if processor.startswith(("vit", "mobilenet")) else 3  # bilinear, or bicubic
+    spec.resample = get_args(Resample)[get("resample", usual_filter)]
+    return spec
 
 
 def _sides(size: Any) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -48,25 +47,26 @@ class Preparer:
         self.spec = spec
         self.key = (reading, shape, tensor.units, repr(spec))
         self.channel_axis = channel_axis(shape, spec.layout)
-        self.mean, self.std = self._per_channel("mean", 0), self._per_channel("std", 1)
+        self.mean = self._per_channel("mean", 0)
+        self.std = self._per_channel("std", 1)
         self._dtype = np.dtype(tensor.dtype)
-        self._centres = self.mean.any()
-        self._normalises = self._centres or (self.std != 1).any()
+        self._has_mean = self.mean.any()
+        self._normalises = self._has_mean or (self.std != 1).any()
         if spec.quantised and (self._dtype.kind == "f" or self._normalises):
             raise ModelError(
                 f"`quantised: true` needs an integer input and no mean or std; "
                 f"input {tensor.name!r} is {tensor.dtype}."
             )
         # Nothing says whether whole numbers are real values or the model's own integers.
-        self._units_open = tensor.scale and spec.quantised is None and not self._normalises
+        self._units_unknown = tensor.scale and spec.quantised is None and not self._normalises
         self._is_image = self.channel_axis is not None and len(shape) == 4
-        self.takes_pixels = self._units_open and self._is_image and self._dtype == np.uint8
+        self.takes_pixels = self._units_unknown and self._is_image and self._dtype == np.uint8
         largest_input = _LARGEST_FLOAT16 if tensor.dtype == "float16" else _LARGEST
         largest = largest_input * float(np.abs(self.std).min()) - float(np.abs(self.mean).max())
         self._largest = min(largest, _LARGEST)
         # numpy is several times slower to broadcast three values than a whole row of pixels.
         row = (shape[-2] or 1, 1) if self.channel_axis == -1 else 1
-        self._mean, self._std = (
+        self._row_mean, self._row_std = (
             np.tile(v, row) if v.ndim == 1 else v for v in (self.mean, self.std)
         )
         self._for_pixels = None
@@ -114,21 +114,21 @@ class Preparer:
             raise self.error(
                 f"has shape {show_shape(readings.shape[1:])}; the model's input "
                 f"{self.tensor.name!r} takes {show_shape(self.shape)}. Only pictures are resized, "
-                "and sounds cut up."
+                "and only sounds are cut into windows."
             )
         return rows
 
     def reshaped(self, rows: np.ndarray) -> np.ndarray | None:
         """Add or drop axes of size 1, or move a picture's channels; None if that will not do."""
-        shape = _fit(rows.shape[1:], self.shape)
+        shape = _matched_shape(rows.shape[1:], self.shape)
         if shape is None and self.channel_axis and (first := rows[0].squeeze()).ndim == 3:
             order = (0, 2, 3, 1) if self.channel_axis == -1 else (0, 3, 1, 2)
             rows = rows.reshape(len(rows), *first.shape).transpose(order)
-            shape = _fit(rows.shape[1:], self.shape)
+            shape = _matched_shape(rows.shape[1:], self.shape)
         return None if shape is None else rows.reshape((len(rows), *shape))
 
-    def error(self, came: str) -> ReadingError:
-        return ReadingError(f"signal {self.signal!r}: reading {self.reading!r} {came}")
+    def error(self, problem: str) -> ReadingError:
+        return ReadingError(f"signal {self.signal!r}: reading {self.reading!r} {problem}")
 
     def to_array(self, reading: Any) -> np.ndarray:
         if reading is None:
@@ -141,11 +141,8 @@ class Preparer:
         return array
 
     def _are_usable(self, rows: np.ndarray) -> bool:
-        # One dot product settles most small readings; on large ones it would wake BLAS threads.
-        if rows.size <= 4096 and math.sqrt(np.vdot(rows, rows)) < self._largest:
-            return True
-        largest = np.fmax if self.spec.takes_nan else np.maximum
-        return float(largest.reduce(np.abs(rows), None, initial=0)) <= self._largest
+        larger = np.fmax if self.spec.takes_nan else np.maximum  # fmax ignores NaN
+        return float(larger.reduce(np.abs(rows), None, initial=0)) <= self._largest
 
     def _converted(self, rows: np.ndarray) -> np.ndarray:
         """Return the numbers that the model takes for these readings."""
@@ -156,14 +153,16 @@ class Preparer:
             return self._for_pixels._converted(rows)
         if self._dtype.kind == "f":
             return self._normalised(rows)
-        is_own_type = self._units_open and is_whole and rows.dtype.newbyteorder("=") == self._dtype
+        is_own_type = (
+            self._units_unknown and is_whole and rows.dtype.newbyteorder("=") == self._dtype
+        )
         is_pixels = self.takes_pixels and is_whole
         if self.spec.quantised or not self.tensor.scale or is_own_type or is_pixels:
             return self._checked_integers(self._normalised(rows))
         if rows.dtype == np.uint8 and self._only_shifts_pixels:
             return (rows ^ 128).view(np.int8)
         # A single reading that starts with a fraction is surely in real units.
-        if self._units_open and (len(rows) > 1 or not rows.item(0) % 1):
+        if self._units_unknown and (len(rows) > 1 or not rows.item(0) % 1):
             self._refuse_unclear_units(rows)
         return self.tensor.quantise(self._normalised(rows))
 
@@ -179,9 +178,9 @@ class Preparer:
         if not self._normalises:
             return rows
         scaled = rows.astype(np.promote_types(rows.dtype, np.float32), order="C")
-        if self._centres:
-            scaled -= self._mean
-        scaled /= self._std
+        if self._has_mean:
+            scaled -= self._row_mean
+        scaled /= self._row_std
         return scaled
 
     def _checked_integers(self, rows: np.ndarray) -> np.ndarray:
@@ -231,7 +230,7 @@ class Preparer:
 
 
 @lru_cache(256)
-def _fit(have: tuple[int, ...], want: Shape) -> tuple[int, ...] | None:
+def _matched_shape(have: tuple[int, ...], want: Shape) -> tuple[int, ...] | None:
     """Return `want` with its open axes filled, if only axes of size 1 differ from `have`."""
     if len(have) == len(want) and all(w in (None, h) for h, w in zip(have, want, strict=True)):
         return have

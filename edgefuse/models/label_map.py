@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from edgefuse.config.matching import LabelIndex
+from edgefuse.config.label_files import numbered_apart
 from edgefuse.config.spec import Config
 from edgefuse.errors import ArtifactError
 from edgefuse.fusion.softmax import softmax
@@ -22,30 +22,30 @@ class LabelMap:
     """
 
     def __init__(self, config: Config, name: str) -> None:
-        spec, classes = config.signals[name], config.classes_of(name)
+        spec = config.signals[name]
+        classes = config.classes_of(name)
         self.width = len(spec.labels or ())
-        column = {label: k for k, label in enumerate(LabelIndex(spec.labels or ()).names)}
+        column = {label: k for k, label in enumerate(numbered_apart(spec.labels or ()))}
         try:
-            self.groups = [[column[x] for x in (spec.map or {}).get(own, ())] for own in classes]
+            self.groups = [[column[x] for x in (spec.map or {}).get(c, ())] for c in classes]
         except KeyError:
             raise ArtifactError(
                 f"signal {name!r}: its `map` does not fit its labels. Fit again."
             ) from None
         taken = [k for group in self.groups for k in group]
-        n_takers = np.bincount(taken, minlength=self.width)
+        n_classes_of_label = np.bincount(taken, minlength=self.width)
         self.used = frozenset(taken)
         self.is_identity = self.groups == [[k] for k in range(self.width)]
         self.is_softmax = spec.traits.holds_prior and not config.multi_label
         self._traits = spec.traits
-        is_blank = np.array([not group for group in self.groups])
-        takers = is_blank if is_blank.any() else ~is_blank
-        self.rest = (takers / takers.sum()).astype(np.float32)
-        self._has_labels = ~is_blank
+        self._has_labels = np.array([bool(group) for group in self.groups])
+        takes_rest = ~self._has_labels | self._has_labels.all()
+        self.rest = (takes_rest / takes_rest.sum()).astype(np.float32)
         self._order = np.array([k for group in self.groups for k in group or [0]])
         self._starts = np.cumsum([0, *(len(group) or 1 for group in self.groups[:-1])])
-        self._unused = (n_takers == 0).astype(np.float32)
+        self._unused = (n_classes_of_label == 0).astype(np.float32)
         # A label that counts for several classes, which the model cannot tell apart, is shared.
-        self._parts = (1 / n_takers.clip(1)).astype(np.float32)
+        self._label_shares = (1 / n_classes_of_label.clip(1)).astype(np.float32)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Turn float32 (..., labels) into (..., classes). NaN stays NaN."""
@@ -53,7 +53,7 @@ class LabelMap:
             return x
         if self.is_softmax:
             shares = softmax(x) if self._traits.is_log_odds else x
-            summed = self._joined(np.add, shares * self._parts) * self._has_labels
+            summed = self._joined(np.add, shares * self._label_shares) * self._has_labels
             summed += (shares @ self._unused)[..., None] * self.rest
             return np.log(summed + _TINY) if self._traits.is_log_odds else summed
         if self._traits.is_probability:

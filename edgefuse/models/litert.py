@@ -22,14 +22,14 @@ from edgefuse.errors import ModelError
 from edgefuse.models.child import Child, Crash
 from edgefuse.models.engine import Engine, LoadOptions, Tensor, brief
 from edgefuse.models.places import TARGETS
-from edgefuse.models.quiet import held_back
+from edgefuse.models.quiet import captured_lines
 
 CPU = "TFLite CPU"
 _LOG_LINE = rb"^(INFO|VERBOSE|WARNING|ERROR): .*(TensorFlow Lite|[Dd]elegate|XNNPACK|Node number)"
 _VAR_HANDLE = 142
 _TRIAL_S = 60
-# Delegates that a child has run. It is not run again: the device takes one process at a time.
-_survived: set[str] = set()
+# Those that worked in a child. None is tried twice: the device takes one process at a time.
+_tried_delegates: set[str] = set()
 _COMPILED_FOR = {"edgetpu-custom-op": "edgetpu", "ethos-u": "ethosu"}
 
 
@@ -107,7 +107,7 @@ class LiteEngine(TfliteFile):
             self._delegates = [_delegate(path, place.options)]
             self.provider = TARGETS[place.use].provider
         try:
-            with held_back(_LOG_LINE):
+            with captured_lines(_LOG_LINE):
                 self._interpreter = self._start()
         except (ValueError, RuntimeError) as error:
             raise ModelError(self._explain(error, place)) from error
@@ -172,12 +172,13 @@ class LiteEngine(TfliteFile):
         # The list keeps every original operator, and gains one entry per delegated partition.
         operators = self._interpreter._get_ops_details()
         original = operators[: self.node_count]
-        maker = {tensor: op for op in original for tensor in op["outputs"]}
+        producer = {tensor: op for op in original for tensor in op["outputs"]}
         taken = set()
         for partition in operators[self.node_count :]:
-            todo, edge = list(partition["outputs"]), set(partition["inputs"])
+            todo = list(partition["outputs"])
+            edge = set(partition["inputs"])
             while todo:
-                op = None if (tensor := todo.pop()) in edge else maker.get(tensor)
+                op = None if (tensor := todo.pop()) in edge else producer.get(tensor)
                 if op and op["index"] not in taken:
                     taken.add(op["index"])
                     todo.extend(op["inputs"])
@@ -200,7 +201,8 @@ def _tensors(
     names = {index: name for name, index in signature.items()}
     if set(names) != {detail["index"] for detail in details}:  # it is another subgraph's
         names = {}
-    tensors, indexes = [], {}
+    tensors = []
+    indexes = {}
     for detail in details:
         dtype = np.dtype(detail["dtype"])
         name = names.get(detail["index"], detail["name"])
@@ -230,14 +232,14 @@ def _delegate(path: str, options: dict[str, str]) -> Any:
 
 def _try_in_child(path: str, options: dict[str, str], model: bytes) -> None:
     """A libedgetpu built for another runtime crashes the process, so a child runs it first."""
-    if path not in _survived:
+    if path not in _tried_delegates:
         with closing(Child(_TRIAL_S)) as child:
             try:
                 child.call(_run_once, path, options, model)
             except Crash:
                 fix = TARGETS["edgetpu"].fix
                 raise ModelError(f"{path} crashed a trial process, or hung. {fix}") from None
-        _survived.add(path)
+        _tried_delegates.add(path)
 
 
 def _run_once(path: str, options: dict[str, str], model: bytes) -> None:

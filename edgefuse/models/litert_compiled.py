@@ -91,7 +91,8 @@ def _run(feed: dict[str, np.ndarray], outputs: list[Tensor]) -> dict[str, np.nda
     model.run_by_index(0, ins, outs)
     found = {}
     for tensor in outputs:
-        buffer, shape = outs[signature["outputs"].index(tensor.name)], tensor.single_shape
+        buffer = outs[signature["outputs"].index(tensor.name)]
+        shape = tensor.single_shape
         flat = buffer.read(math.prod(shape), np.dtype(tensor.dtype).type)
         found[tensor.name] = flat.reshape(shape)
     return found

@@ -1,4 +1,4 @@
-"""Opens a signal's model in the first of its places that works."""
+"""Opens a signal's model on the first of its back ends that works."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ def open_model(
     options: LoadOptions | None = None,
     reference: Reference | None = None,
 ) -> Model:
-    """Try `spec.place` in order. `find` turns `spec.model` or a place's model into its source.
+    """Try `spec.place` in order. `find` turns the name of a model file into its source.
 
-    A place works if the model loads and runs there, the device takes a fair share of its nodes,
-    and the outputs agree with `reference`. Each place that is passed over is logged.
+    A back end works if the model loads and runs there, the device takes a fair share of its nodes,
+    and the outputs agree with `reference`. Each one that is skipped is logged.
     """
     options = options or LoadOptions()
     assert spec.model is not None
@@ -57,8 +57,8 @@ def open_model(
             else:
                 model.placement.place, model.placement.rejected = label, rejected
                 model.placement.device = device_of(exact)
-                for passed, reason in rejected.items():
-                    _logger.warning("%r runs on %s, not on %s: %s", name, label, passed, reason)
+                for skipped, reason in rejected.items():
+                    _logger.warning("%r runs on %s, not on %s: %s", name, label, skipped, reason)
                 return model
         entry = f"{label} #{number}" if label in rejected else label
         rejected[entry] = "; ".join(dict.fromkeys(reasons))
@@ -68,7 +68,7 @@ def open_model(
     listed = "".join(f"\n  {label}: {reason}" for label, reason in rejected.items())
     hint = "" if "cpu" in rejected else "Add `cpu` to `place` to fall back on it. "
     raise ModelError(
-        f"signal {name!r} works in none of its places:{listed}\n"
+        f"signal {name!r} works on none of the back ends in its `place`:{listed}\n"
         f"{hint}`edgefuse doctor` shows what works here, and how to fix the rest."
     )
 
@@ -81,7 +81,7 @@ def open_in(
     options: LoadOptions,
     reference: Reference | None = None,
 ) -> Model:
-    """Open the model in one exact place, or raise `ModelError` with the reason."""
+    """Open the model on one provider or delegate, or raise `ModelError` with the reason."""
     engine = start_engine(source, place, spec.threads, options)
     try:
         model = Model(name, engine.adapt(spec), engine, place.use)
@@ -96,7 +96,8 @@ def open_in(
 
 
 def _check_share(nodes: dict[str, int], provider: str, place: Place) -> None:
-    taken, total = nodes.get(provider, 0), sum(nodes.values())
+    taken = nodes.get(provider, 0)
+    total = sum(nodes.values())
     if not taken:
         raise ModelError(f"{provider} took none of the model's nodes")
     # In a compiled file one node stands for all that the device runs.

@@ -25,7 +25,8 @@ class MediaInput:
     """Knows which arrays suit the input as they are, and makes any other reading into some."""
 
     def __init__(self, preparer: Preparer, signal: SignalSpec) -> None:
-        spec, tensor = preparer.spec, preparer.tensor
+        spec = preparer.spec
+        tensor = preparer.tensor
         self.preparer = preparer
         self.canvas = _canvas_of(preparer)
         self.is_sound = spec.media == "sound"
@@ -33,11 +34,13 @@ class MediaInput:
         self._is_cropped = signal.crop is not None
         # A build for an accelerator may have fixed the size that the fitted model left open.
         self._stride = spec.stride if preparer.shape.count(None) > 1 else None
+
+        # The rest is for sound, whose axes are time and perhaps channels.
         axes = [size for size in preparer.shape if size != 1]
-        few = [size for size in axes if size and size <= _MOST_CHANNELS] if axes[1:] else []
-        self._channels = min(few, default=1)
+        short = [size for size in axes if size and size <= _MOST_CHANNELS] if len(axes) > 1 else []
+        self._channels = min(short, default=1)
         self._splits_channels = spec.mix is False and self._channels == 1 and not signal.keep_state
-        self._channels_lead = axes[:1] == [self._channels]
+        self._is_channels_first = axes[:1] == [self._channels]
         fixed = None if None in axes else max(filter(None, axes), default=1)
         self._length = fixed or (spec.size[-1] if spec.size else None)  # samples in a window
         window = self._length or _LONGEST_OPEN_WINDOW
@@ -46,12 +49,12 @@ class MediaInput:
         if self._hop_s and spec.sample_rate_hz:
             self._hop = max(1, round(self._hop_s * spec.sample_rate_hz))
         self._is_integer = tensor.dtype == "int16" and (spec.quantised or not tensor.scale)
-        self._is_pcm = self._is_integer or spec.bits == 16
+        self._is_pcm = self._is_integer or spec.bits == 16  # samples run to 32,768, not to 1
 
     def needs(self) -> Needs | None:
         if self._spec.media == "picture" and self.canvas:
             return Needs("picture", (Canvas(None, None) if self._is_cropped else self.canvas,))
-        if self._spec.media == "sound" and (rate_hz := self._spec.sample_rate_hz):
+        if self.is_sound and (rate_hz := self._spec.sample_rate_hz):
             window_s = self._length / rate_hz if self._length else _OPEN_WINDOW_S
             return Needs("sound", (), rate_hz, window_s, min(self._hop / rate_hz, window_s))
         return None
@@ -97,9 +100,11 @@ class MediaInput:
 
     def as_sound(self, reading: Any) -> Sound:
         array = self.preparer.to_array(reading)
-        is_in_units = self._is_pcm and array.dtype.kind == "f" and np.abs(array).max(initial=0) > 1
+        is_pcm_scaled = (
+            self._is_pcm and array.dtype.kind == "f" and np.abs(array).max(initial=0) > 1
+        )
         try:
-            return Sound(array / PCM_FULL_SCALE if is_in_units else array)
+            return Sound(array / PCM_FULL_SCALE if is_pcm_scaled else array)
         except ReadingError as error:
             raise ValueError(str(error).rstrip(".")) from None
 
@@ -136,7 +141,7 @@ class MediaInput:
         rate_hz = self._spec.sample_rate_hz
         if not rate_hz and (self._hop_s or (sound.rate_hz and self._spec.needs_rate)):
             raise ValueError(
-                "the model's sample rate is not known, and at another it hears the wrong pitch. "
+                "the model's sample rate is not known, and a wrong one would shift the pitch. "
                 "Set `input: {sample_rate_hz: ...}` to the rate that it was trained on"
             )
         if not len(sound.samples):
@@ -152,12 +157,14 @@ class MediaInput:
             samples = np.floor(samples).clip(-32768, 32767)
         length = self._length or min(len(samples), _LONGEST_OPEN_WINDOW)
         return [
-            part.T if self._channels_lead else part for part in windows(samples, length, self._hop)
+            part.T if self._is_channels_first else part
+            for part in windows(samples, length, self._hop)
         ]
 
 
 def _canvas_of(preparer: Preparer) -> Canvas | None:
-    shape, axis, spec = preparer.shape, preparer.channel_axis, preparer.spec
+    spec = preparer.spec
+    shape, axis = preparer.shape, preparer.channel_axis
     if len(shape) == 2 and shape[0] != 1:
         shape, axis = (1, *shape), -3
     if axis is None or shape[axis] not in (None, 1, 3, 4):
@@ -167,7 +174,8 @@ def _canvas_of(preparer: Preparer) -> Canvas | None:
         height, width = height or spec.size[0], width or spec.size[1]
     channels = shape[axis] or 3
     bits = spec.bits or (8 if channels > 1 or preparer.tensor.dtype.endswith("int8") else None)
-    resize, is_bgr = spec.resize or "stretch", spec.channels == "bgr"
+    resize = spec.resize or "stretch"
+    is_bgr = spec.channels == "bgr"
     return Canvas(
         height, width, channels, resize, spec.fill, is_bgr, bits, spec.resample, spec.crop_share
     )

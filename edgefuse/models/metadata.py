@@ -26,7 +26,10 @@ _ULTRALYTICS_FILES = (
 _ONNX_METADATA_PROPS = 14
 _MOST_FILES = 256
 # From TFLite's metadata_schema.fbs.
-_IMAGE, _AUDIO, _NORMALISATION, _LABEL_FILES = 2, 4, 1, (2, 3)
+_IMAGE = 2
+_AUDIO = 4
+_NORMALISATION = 1
+_LABEL_FILES = (2, 3)
 
 
 @dataclass
@@ -99,16 +102,18 @@ def _of_onnx(data: bytes) -> dict[str, str]:
 
 def _of_tflite(data: bytes) -> Metadata:
     """Read the zip that may follow the model, and the flatbuffer that may describe it."""
-    files, metadata = _packed_files(data), Metadata()
+    files = _packed_files(data)
+    metadata = Metadata()
     for name in _ULTRALYTICS_FILES:
         if isinstance(found := parse_literal(files.pop(name, "")), dict):
             metadata.properties = found
+    # The numbers are the positions of fields in schema.fbs and metadata_schema.fbs.
     with suppress(struct.error, IndexError):
         model = FlatTable.root(data)
         entries = [entry for entry in model.tables(6) if entry.bytes(0) == b"TFLITE_METADATA"]
         description = model.item(4, entries[0].number(1, "I")).bytes(0)
         graph = FlatTable.root(description).item(3, 0)
-        metadata.inputs = dict(enumerate(map(_input_facts, graph.tables(2))))
+        metadata.inputs = dict(enumerate(map(_described_input, graph.tables(2))))
         parsed = {name: parse_labels(text) for name, text in files.items()}
         for position, output in enumerate(graph.tables(3)):
             # A file for each language may follow; the first is the default.
@@ -123,7 +128,8 @@ def _of_tflite(data: bytes) -> Metadata:
 
 
 def _packed_files(data: bytes) -> dict[str, str]:
-    files, allowed_bytes = {}, MAX_METADATA_BYTES
+    files = {}
+    allowed_bytes = MAX_METADATA_BYTES
     # A damaged zip fails in a dozen different types.
     with suppress(Exception), zipfile.ZipFile(io.BytesIO(data)) as packed:
         for entry in packed.infolist()[:_MOST_FILES]:
@@ -131,24 +137,24 @@ def _packed_files(data: bytes) -> dict[str, str]:
             if is_bounded and entry.file_size <= allowed_bytes:
                 allowed_bytes -= entry.file_size
                 with packed.open(entry) as file:
-                    files[entry.filename] = file.read(entry.file_size).decode(
-                        "utf-8-sig", "replace"
-                    )
+                    content = file.read(entry.file_size)
+                files[entry.filename] = content.decode("utf-8-sig", "replace")
     return files
 
 
-def _input_facts(tensor: FlatTable) -> InputSpec:
-    facts, content = InputSpec(mean=(), std=()), tensor.table(3)
+def _described_input(tensor: FlatTable) -> InputSpec:
+    spec = InputSpec(mean=(), std=())
+    content = tensor.table(3)
     if (medium := content.number(0, "B")) == _IMAGE:
-        facts.media = "picture"
+        spec.media = "picture"
     elif medium == _AUDIO:
-        facts.sample_rate_hz = _rate(content.table(1).number(0, "I"))
+        spec.sample_rate_hz = _rate(content.table(1).number(0, "I"))
     for unit in tensor.tables(4):
         if unit.number(0, "B") == _NORMALISATION:
             mean, std = unit.table(1).floats(0), unit.table(1).floats(1)
             if mean and std and all(std) and all(map(math.isfinite, mean + std)):
-                facts.mean, facts.std = mean, std
-    return facts
+                spec.mean, spec.std = mean, std
+    return spec
 
 
 def _rate(value: Any) -> int | None:

@@ -29,7 +29,7 @@ _MOST_STREAMS = 64
 
 
 class Model:
-    """One model in one place. Made by `open_model`."""
+    """One model on one back end. Made by `open_model`."""
 
     def __init__(self, name: str, spec: SignalSpec, engine: Engine, place: str) -> None:
         self.name = name
@@ -69,13 +69,14 @@ class Model:
         return self._call(feed)
 
     def join_channels(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Join the outputs on a sound's channels, so that what any one of them hears is kept."""
-        traits, is_any = self.spec.traits, self.spec.window and self.spec.window.pool == "max"
-        # The best of each would no longer add up to 1, or be an embedding.
-        is_best = is_any or (traits.per_class and not traits.is_probability)
-        return (
-            outputs[0] if len(outputs) == 1 else (np.max if is_best else np.mean)(outputs, axis=0)
-        )
+        """Join the outputs on a sound's channels, so that a sound on only one of them counts."""
+        if len(outputs) == 1:
+            return outputs[0]
+        traits = self.spec.traits
+        pools_by_max = self.spec.window and self.spec.window.pool == "max"
+        if pools_by_max or (traits.per_class and not traits.is_probability):
+            return np.max(outputs, axis=0)
+        return np.mean(outputs, axis=0)  # maxima would not add up to 1, or be an embedding
 
     def _call(self, feed: Feed) -> Any:
         """Run the engine once, and return its detections, or all rows of its output made flat."""
@@ -124,7 +125,7 @@ class Model:
             if observe is not None:
                 observe(positions, blocks)
             with suppress(ModelError, ValueError):  # then each row is tried alone
-                if len(positions) > 1 and self._stacks:
+                if len(positions) > 1 and self._can_stack:
                     outputs[positions.start : positions.stop] = self._run_stacked(blocks)
                     continue
             for index, position in enumerate(positions):
@@ -141,7 +142,8 @@ class Model:
         sizes = [columns[name][:1].size for name in self.recipes if name in columns]
         step = min(_BATCH_VALUES // max([1, *sizes]) + 1, _BATCH_ROWS)
         for start in range(0, len(rows), step):
-            positions, chosen = range(len(rows))[start : start + step], rows[start : start + step]
+            chosen = rows[start : start + step]
+            positions = range(start, start + len(chosen))
             with suppress(KeyError, UnusableReading, ReadingError):  # then each is tried alone
                 yield positions, [p.many(columns[p.reading][chosen]) for p in self.preparers]
                 continue
@@ -159,7 +161,7 @@ class Model:
         return self._call([block[:, 0] for block in blocks]).reshape(len(blocks[0]), self.width)
 
     @functools.cached_property
-    def _stacks(self) -> bool:
+    def _can_stack(self) -> bool:
         """Whether rows can share a call. Dynamic quantisation, for one, lets them interact."""
         with suppress(ModelError, ValueError):
             if self._wiring.may_stack:
@@ -182,7 +184,8 @@ class Model:
             if any(math.prod(recipe.shape) > MOST_VALUES for recipe in recipes.values()):
                 continue
             try:
-                feed, start_s = self.prepare(make_readings(recipes, 0)), time.perf_counter()
+                feed = self.prepare(make_readings(recipes, 0))
+                start_s = time.perf_counter()
                 self.width = len(self.run(feed))
                 self.first_run_ms = 1000 * (time.perf_counter() - start_s)
                 self.reset()
@@ -208,7 +211,7 @@ class Model:
         return outputs
 
     def continue_stream(self, stream: Hashable) -> None:
-        """Go on from where this stream left off. Hidden state cannot be put by, so it is reset."""
+        """Go on from where this stream left off. Hidden state cannot be saved, so it is reset."""
         if stream != self._stream:
             self._other_states[self._stream] = self._state
             self._stream = stream

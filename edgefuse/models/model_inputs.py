@@ -22,7 +22,7 @@ _LEAST_SIDE = 8  # pixels
 _LEAST_WAVEFORM = 256  # samples
 
 
-class _Seen:
+class _FitSample:
     """What a few of the fit rows hold."""
 
     def __init__(self, column: Any) -> None:
@@ -49,14 +49,15 @@ class _Seen:
 def bake_input(
     spec: InputSpec,
     tensor: Tensor,
-    facts: InputSpec,
+    described: InputSpec,
     metadata: Metadata,
     family: Family | None,
     column: np.ndarray | None,
 ) -> InputSpec:
-    """Return the spec with everything that it leaves open filled in."""
-    seen, shape = _Seen(np.zeros(0) if column is None else column), tensor.shape or ()
-    rate_hz = spec.sample_rate_hz or facts.sample_rate_hz
+    """Return the spec with its open keys filled in. `described` is what the metadata says."""
+    sample = _FitSample(np.zeros(0) if column is None else column)
+    shape = tensor.shape or ()
+    rate_hz = spec.sample_rate_hz or described.sample_rate_hz
     is_waveform = is_series(shape)
     if is_waveform:  # the rate of a model that takes a spectrogram says nothing of its input
         rate_hz = rate_hz or metadata.sample_rate_hz
@@ -64,18 +65,17 @@ def bake_input(
     axis = channel_axis(shape, spec.layout)
     # Three axes may as well be a batch of series, unless the sizes or the rows say otherwise.
     has_sides = sum((size or 0) >= _LEAST_SIDE for size in shape) == 2
-    is_likely = has_sides and (shape[axis or 0] == 3 or seen.dtypes == {"uint8"})
-    is_picture = axis is not None and (len(shape) == 4 or facts.media or is_likely)
-    if spec.media == "picture" or (
-        not spec.media and not rate_hz and (is_picture or seen.has_pictures)
-    ):
-        spec = _for_pictures(spec, facts, metadata, family, seen)
-    elif rate_hz or seen.has_sounds or (spec.media == "sound" and is_waveform):
+    is_likely = has_sides and (shape[axis or 0] == 3 or sample.dtypes == {"uint8"})
+    is_picture = axis is not None and (len(shape) == 4 or described.media or is_likely)
+    is_unstated = not spec.media and not rate_hz
+    if spec.media == "picture" or (is_unstated and (is_picture or sample.has_pictures)):
+        spec = _for_pictures(spec, described, metadata, family, sample)
+    elif rate_hz or sample.has_sounds or (spec.media == "sound" and is_waveform):
         # A `std` of thousands is there to bring 16-bit samples down to 1.
         bits = spec.bits or (16 if min(spec.std or (1,)) > 1000 else None)
         spec = replace(spec, media="sound", sample_rate_hz=rate_hz, bits=bits)
     else:
-        bits = spec.bits or (_sample_bits(spec, tensor, seen) if may_be_sound(shape) else None)
+        bits = spec.bits or (_sample_bits(spec, tensor, sample) if may_be_sound(shape) else None)
         spec = replace(spec, media=None, bits=bits)
     if is_waveform or spec.media == "sound":  # any series may be given a sound
         spec = replace(spec, needs_rate=spec.needs_rate is not False, mix=bool(spec.mix))
@@ -98,36 +98,44 @@ def may_be_sound(shape: Shape) -> bool:
     return is_series(shape) and any(not size or size >= _LEAST_WAVEFORM for size in sizes)
 
 
-def _sample_bits(spec: InputSpec, tensor: Tensor, seen: _Seen) -> int | None:
+def _sample_bits(spec: InputSpec, tensor: Tensor, sample: _FitSample) -> int | None:
     """Return the depth that a long series would have, were it sound."""
-    if seen.dtypes == {"int16"}:
+    if sample.dtypes == {"int16"}:
         return 16
-    if seen.dtypes:
-        is_unit = all("float" in dtype for dtype in seen.dtypes) and seen.largest <= 1
+    if sample.dtypes:
+        is_unit = all("float" in dtype for dtype in sample.dtypes) and sample.largest <= 1
     else:
         is_unit = not (spec.mean or spec.std or spec.quantised)
     return FLOAT_BITS if is_unit and tensor.dtype.startswith("float") else None
 
 
 def _for_pictures(
-    spec: InputSpec, facts: InputSpec, metadata: Metadata, family: Family | None, seen: _Seen
+    spec: InputSpec,
+    described: InputSpec,
+    metadata: Metadata,
+    family: Family | None,
+    sample: _FitSample,
 ) -> InputSpec:
     mean, std = spec.pixel_mean, spec.pixel_std
     if std is None and spec.mean is None and spec.std is None:
-        if facts.std:
-            mean, std = facts.mean, facts.std
+        if described.std:
+            mean, std = described.mean, described.std
         elif family is not None:
             mean, std = family.mean, family.std
         elif metadata.is_ultralytics:
             mean, std = (0.0,), (255.0,)
-    elif std is None and _is_for_unit_pixels(spec) and not _are_masks(seen):
+    elif std is None and _is_for_unit_pixels(spec) and not _are_masks(sample):
         mean = tuple(255 * value for value in spec.mean or (0.0,))
         std = tuple(255 * value for value in spec.std or (1.0,))
 
-    if seen.dtypes == {"uint16"}:
+    if sample.dtypes == {"uint16"}:
         bits: int | None = 8 if std and not (spec.mean or spec.std) else 16
     else:
-        bits = 8 if std or "uint8" in seen.dtypes or (seen.dtypes and seen.largest <= 255) else None
+        bits = (
+            8
+            if std or "uint8" in sample.dtypes or (sample.dtypes and sample.largest <= 255)
+            else None
+        )
     is_classifier = metadata.is_ultralytics and metadata.text("task") == "classify"
     usual = family or InputSpec(resize="crop" if is_classifier else None)
     return replace(
@@ -136,12 +144,12 @@ def _for_pictures(
         bits=spec.bits or bits,
         pixel_mean=mean,
         pixel_std=std,
-        resize=spec.resize or facts.resize or usual.resize,
-        resample=spec.resample or facts.resample,
-        crop_share=spec.crop_share or (None if spec.resize else facts.crop_share),
-        channels=spec.channels or facts.channels or usual.channels,
+        resize=spec.resize or described.resize or usual.resize,
+        resample=spec.resample or described.resample,
+        crop_share=spec.crop_share or (None if spec.resize else described.crop_share),
+        channels=spec.channels or described.channels or usual.channels,
         fill=usual.fill if spec.fill is None else spec.fill,
-        size=spec.size or facts.size or metadata.picture_size,
+        size=spec.size or described.size or metadata.picture_size,
     )
 
 
@@ -151,5 +159,5 @@ def _is_for_unit_pixels(spec: InputSpec) -> bool:
     return bool(np.abs(mean).max() < 1 and std.max() <= 1 and (mean.any() or std.min() < 1))
 
 
-def _are_masks(seen: _Seen) -> bool:
-    return not seen.has_pictures and seen.dtypes == {"uint8"} and seen.largest == 1
+def _are_masks(sample: _FitSample) -> bool:
+    return not sample.has_pictures and sample.dtypes == {"uint8"} and sample.largest == 1

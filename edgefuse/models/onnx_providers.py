@@ -1,4 +1,4 @@
-"""Turns a place into ONNX Runtime's execution providers, built in or plugged in."""
+"""Turns an entry of `place` into ONNX Runtime's execution providers, built in or plugged in."""
 
 from __future__ import annotations
 
@@ -82,7 +82,8 @@ def _check_dla(options: dict[str, str]) -> None:
     """In each of these cases TensorRT would run elsewhere, and only its log would say so."""
     if "True" not in (options.get("trt_fp16_enable"), options.get("trt_int8_enable")):
         raise ModelError("a DLA needs `trt_fp16_enable` or `trt_int8_enable`")
-    cores, wanted = len(list(_DEVICES.glob("*.nvdla*"))), int(options.get("trt_dla_core", 0))
+    cores = len(list(_DEVICES.glob("*.nvdla*")))
+    wanted = int(options.get("trt_dla_core", 0))
     if wanted >= cores:
         raise ModelError(
             f"this board has no DLA core {wanted} (it has {cores}). For the GPU, leave out "

@@ -18,7 +18,7 @@ from edgefuse.config.spec import Place
 from edgefuse.errors import ModelError
 from edgefuse.models import onnx_providers
 from edgefuse.models.engine import Engine, LoadOptions, Tensor, brief
-from edgefuse.models.quiet import STDOUT, held_back
+from edgefuse.models.quiet import STDOUT, captured_lines
 
 _LOG_LINE = rb"\[[VIWEF]:onnxruntime|^(Warning|Error): "  # the second kind is WebGPU's
 _QNN_LINE = rb"LIBNATIVE|^(Starting|Completed) stage|^\[#* *\] +\d+%|DDR bandwidth|^\w+_bytes=\d"
@@ -31,7 +31,7 @@ def library() -> Any:
     """Import ONNX Runtime with its telemetry off, which only works before the first import."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
-        with held_back(_LOG_LINE):
+        with captured_lines(_LOG_LINE):
             import onnxruntime
     except ImportError as error:
         raise ModelError(
@@ -61,7 +61,7 @@ class OnnxEngine(Engine):
         if "EPContext" in contents.op_types and not options.trusted:
             raise ModelError(
                 f"{source.path} holds a compiled engine, which is native code. "
-                "To allow that, give the signal's place when loading."
+                "To allow that, give the signal's `place` when loading (--place)."
             )
         self._node_count = contents.op_types.total()
         self.is_quantised = any(
@@ -70,14 +70,16 @@ class OnnxEngine(Engine):
         )
 
         weights = {name: source.read(name) for name in sorted(contents.weight_files)}
-        self._weights = weights  # some versions use them in place
-        fixed = (
-            _batch_axes(data, source, weights) if onnx_providers.needs_fixed_shapes(place) else ()
-        )
+        self._weights = weights  # some versions use them without a copy
+        needs_fixed_shapes = onnx_providers.needs_fixed_shapes(place)
+        fixed = _batch_axes(data, source, weights) if needs_fixed_shapes else ()
         # QNN reports on its compiler to stdout, where `run` writes its decisions.
-        quiet = held_back(_QNN_LINE, STDOUT) if place.use == "qnn" else contextlib.nullcontext()
-        with held_back(_LOG_LINE) as log, quiet, _settings(source, weights) as settings:
-            settings.intra_op_num_threads, settings.inter_op_num_threads = threads, 1
+        quiet = (
+            captured_lines(_QNN_LINE, STDOUT) if place.use == "qnn" else contextlib.nullcontext()
+        )
+        with captured_lines(_LOG_LINE) as log, quiet, _settings(source, weights) as settings:
+            settings.intra_op_num_threads = threads
+            settings.inter_op_num_threads = 1
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             for axis in fixed:
@@ -121,9 +123,10 @@ class OnnxEngine(Engine):
         return dict(nodes) or {"CPUExecutionProvider": self._node_count}
 
     def cancel(self) -> None:
-        # It is looked at between nodes, so a graph compiled into one node runs to its end.
-        # The flag stays set, so later runs get options of their own.
-        running, self._run_options = self._run_options, _run_options()
+        # The flag is checked between nodes, so a graph compiled into one node runs to its end.
+        # It stays set, so later runs get options of their own.
+        running = self._run_options
+        self._run_options = _run_options()
         running.terminate = True
 
     def close(self) -> None:

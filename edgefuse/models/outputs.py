@@ -29,18 +29,13 @@ class PlainOutput:
     def __init__(self, tensor: Tensor, window: WindowSpec | None) -> None:
         self.tensor = tensor
         self._window = window
-        self._dequantise: Any = tensor.dequantise
-        if tensor.scale and tensor.dtype in ("int8", "uint8"):
-            # A table is faster. A negative int8 counts from the end, which is where its entry lies.
-            table = tensor.dequantise(np.arange(256, dtype=np.uint8).view(tensor.dtype))
-            self._dequantise = table.take
 
     def decode(self, raw: Sequence[Any], input_shape: tuple[int, ...]) -> np.ndarray:
         """Take the outputs in the engine's units."""
         if self.tensor.dtype == "map":
             self.names = self.names or tuple(map(str, raw[0][0]))
             return np.array([value for row in raw[0] for value in row.values()], np.float32)
-        values = self._dequantise(raw[0])
+        values = self.tensor.dequantise(raw[0])
         return self.pool(values.reshape(-1, _last_size(values))) if self._window else values.ravel()
 
     def pool(self, outputs: Any) -> np.ndarray:

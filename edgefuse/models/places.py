@@ -1,4 +1,4 @@
-"""The places that a config or artifact may name, and the options that it may give them.
+"""The back ends that a config or artifact may name, and the options that it may give them.
 
 An artifact is not trusted, so both are allow-lists. No option here names a file or a library.
 """
@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass, field, replace
 
 from edgefuse.config.spec import Config, Place
+from edgefuse.config.values import shown
 from edgefuse.errors import ConfigError, choices
 
 _NUMBER = r"\d{1,20}"
@@ -32,7 +33,8 @@ class Target:
     needs_build: bool = False  # it takes only models that were compiled for it
 
 
-_ONNX, _TFLITE = ("onnx",), ("tflite",)
+_ONNX = ("onnx",)
+_TFLITE = ("tflite",)
 _NVIDIA = "Install onnxruntime-gpu (on a Jetson, NVIDIA's build) and the {} that it was built for."
 _EDGETPU = {"darwin": "libedgetpu.1.dylib", "win32": "edgetpu.dll"}
 _VULKAN = "a Vulkan, Metal or Direct3D 12 driver for the GPU"
@@ -143,7 +145,7 @@ TARGETS = {
     "ethosu": Target(
         _TFLITE,
         "Ethos-U",
-        fix="The delegate comes with the board's system image; the place needs a `model:` "
+        fix="The delegate comes with the board's system image; its entry needs a `model` "
         "made by Vela.",
         library="libethosu_delegate.so",
         needs_build=True,
@@ -182,22 +184,22 @@ GROUPS = {
 
 
 def place_name(use: str) -> str:
-    """Return our name for a place, which may be written as ONNX Runtime spells it."""
+    """Return our name for a back end, which may be written as ONNX Runtime spells it."""
     return use.lower().removesuffix("executionprovider")
 
 
 def device_of(place: Place) -> str:
-    """Return the kind of device that an exact place stands for. An unknown one counts as an NPU."""
-    asked = " ".join(place.options.values()).lower()
-    is_openvino_cpu = place.use == "openvino" and "gpu" not in asked and "npu" not in asked
-    if place.use in ("cpu", "xnnpack") or is_openvino_cpu or "cpuonly" in asked:
+    """Return the kind of device that a provider or delegate uses. Unknown ones count as NPUs."""
+    options = " ".join(place.options.values()).lower()
+    is_openvino_cpu = place.use == "openvino" and "gpu" not in options and "npu" not in options
+    if place.use in ("cpu", "xnnpack") or is_openvino_cpu or "cpuonly" in options:
         return "cpu"
-    is_gpu = place.use in ("cuda", "tensorrt", "webgpu", "litert-gpu") or "gpu" in asked
+    is_gpu = place.use in ("cuda", "tensorrt", "webgpu", "litert-gpu") or "gpu" in options
     return "gpu" if is_gpu else "npu"
 
 
 def check_places(config: Config) -> None:
-    """Refuse a config that names an unknown place, or an option that it may not set."""
+    """Refuse a config that names an unknown back end, or an option that it may not set."""
     for name, signal in config.model_specs.items():
         for place in signal.place:
             try:
@@ -207,36 +209,39 @@ def check_places(config: Config) -> None:
 
 
 def check_place(place: Place, trusted: bool) -> None:
-    """Refuse an unknown place, and any option or value that an artifact may not carry."""
+    """Refuse an unknown back end, and any option or value that an artifact may not carry."""
     name = place_name(place.use)
     if name not in TARGETS and name not in GROUPS:
         raise ConfigError(
-            f"unknown place {place.use[:100]!r}. {choices(place.use, [*GROUPS, *TARGETS])}"
+            f"unknown back end {shown(place.use)}. {choices(place.use, [*GROUPS, *TARGETS])}"
         )
     if place.options and (name in GROUPS or name == "cpu"):
-        raise ConfigError(f"place {name!r} takes no options. Name an exact provider or delegate.")
+        raise ConfigError(
+            f"back end {name!r} takes no options. Name an exact provider or delegate."
+        )
     if trusted:
         return
     for key, value in place.options.items():
         allowed = TARGETS[name].options
         if key not in allowed:
             raise ConfigError(
-                f"place {name!r} has no option {key[:100]!r} that a config or artifact may set. "
+                f"back end {name!r} has no option {shown(key)} that a config or artifact may set. "
                 f"{choices(key, allowed)} Libraries, the cache folder and other options are "
                 "given when loading."
             )
-        pattern, text = allowed[key], str(value)
+        pattern = allowed[key]
+        text = str(value)
         if not re.fullmatch(pattern, text.lower() if pattern == _FLAG else text):
             wanted = "a whole number" if pattern == _NUMBER else pattern.replace("|", " or ")
-            raise ConfigError(f"place {name!r}: {key} is {text[:100]!r}; expected {wanted}.")
+            raise ConfigError(f"back end {name!r}: {key} is {shown(text)}; expected {wanted}.")
 
 
 def candidates(place: Place, model_format: str) -> list[Place]:
-    """Return the exact places that one entry stands for, with options as each library wants."""
+    """Return the providers or delegates that an entry stands for, with options as they want."""
     name = place_name(place.use)
     if name in GROUPS:
-        able = [exact for exact in GROUPS[name] if model_format in TARGETS[exact.use].formats]
-        return [replace(exact, model=place.model) for exact in able or GROUPS[name][:1]]
+        suited = [exact for exact in GROUPS[name] if model_format in TARGETS[exact.use].formats]
+        return [replace(exact, model=place.model) for exact in suited or GROUPS[name][:1]]
     target = TARGETS[name]
     options = {key: str(value) for key, value in place.options.items()}
     for key, value in options.items():

@@ -16,7 +16,7 @@ from edgefuse.artifact.source import ModelSource
 from edgefuse.config.label_files import KNOWN_LABELS
 from edgefuse.config.spec import Format, InputSpec, SignalSpec, WindowSpec
 from edgefuse.errors import ConfigError, EdgefuseError, ModelError
-from edgefuse.models.describe import start_on_cpu, try_as_detector
+from edgefuse.models.describe import probe_detector, start_on_cpu
 from edgefuse.models.engine import Engine, show_shape
 from edgefuse.models.families import FAMILIES, count_labels
 from edgefuse.models.hugging_face import metadata_of
@@ -85,52 +85,54 @@ def _as_detector(
     if spec.keep_state or spec.output:
         raise ConfigError("a detector takes neither `keep_state` nor `output`; take it out.")
     labels = spec.labels or metadata.first_labels
-    trial = try_as_detector(engine, metadata, spec.input, len(labels) or None)
-    shapes = ", ".join(map(show_shape, trial.shapes))
-    if spec.format is None and not trial.is_certain:
-        found = "could be those of more than one family" if trial.formats else "fit no known layout"
-        listed = ", ".join(trial.formats or get_args(Format))
+    probe = probe_detector(engine, metadata, spec.input, len(labels) or None)
+    shapes = ", ".join(map(show_shape, probe.shapes))
+    if spec.format is None and not probe.is_certain:
+        found = "could be those of more than one family" if probe.formats else "fit no known layout"
+        listed = ", ".join(probe.formats or get_args(Format))
         raise ModelError(f"its outputs {shapes} {found}. Set `format` to one of: {listed}.")
-    layout = spec.format or trial.formats[0]
-    count = count_labels(layout, trial.shapes)
+    output_format = spec.format or probe.formats[0]
+    count = count_labels(output_format, probe.shapes)
     if not labels:
-        labels = _usual_labels(layout, count, spec.classes or classes)
+        labels = _usual_labels(output_format, count, spec.classes or classes)
     # Poses, masks and angles follow YOLO's scores; UltraFace's labels may name the background.
-    has_masks = len(trial.shapes) == 2 and layout in ("yolov5", "yolov8")
+    has_masks = len(probe.shapes) == 2 and output_format in ("yolov5", "yolov8")
     has_more = has_masks or metadata.text("task") in ("pose", "segment", "obb")
-    is_transposed = layout == "yolov8" and trial.shapes[0][-1] == 4 + len(labels)
+    is_transposed = output_format == "yolov8" and probe.shapes[0][-1] == 4 + len(labels)
     if count is not None and not is_transposed:
-        is_longer = layout == "ultraface" and len(labels) == count + 1
+        is_longer = output_format == "ultraface" and len(labels) == count + 1
         if not (len(labels) == count or is_longer or (has_more and len(labels) < count)):
             raise ModelError(_miscounted(len(labels), count))
     fed = {*(spec.reads if isinstance(spec.reads, dict) else ()), *spec.state}
-    constants = {key: value for key, value in trial.constants.items() if key not in fed}
+    constants = {key: value for key, value in probe.constants.items() if key not in fed}
     stride = spec.input.stride
     # A build has one shape, and TensorRT would compile for minutes on meeting another.
     keeps_shape = any(place.model or place_name(place.use) == "tensorrt" for place in spec.place)
-    if stride is None and trial.size and layout in _CONVOLUTIONAL and not keeps_shape:
-        stride = _least_stride(engine, metadata, replace(spec.input, size=trial.size))
+    if stride is None and probe.size and output_format in _CONVOLUTIONAL and not keeps_shape:
+        stride = _least_stride(engine, metadata, replace(spec.input, size=probe.size))
     return replace(
         spec,
-        format=layout,
+        format=output_format,
         labels=labels,
         constants=constants | spec.constants,
-        input=replace(spec.input, size=trial.size or spec.input.size, stride=stride),
+        input=replace(spec.input, size=probe.size or spec.input.size, stride=stride),
     )
 
 
 def _least_stride(engine: Engine, metadata: Metadata, spec: InputSpec) -> int | None:
-    """Return the least step by which a detector's sides may shrink; an export may only claim so."""
+    """Return the least step by which a detector's sides can shrink, or None if they cannot."""
     for stride in _STRIDES:
         with suppress(ModelError, ValueError):
             smaller = replace(spec, size=tuple(side - stride for side in spec.size))
-            try_as_detector(engine, metadata, smaller, None)
+            probe_detector(engine, metadata, smaller, None)
             return stride
     return None
 
 
-def _usual_labels(layout: Format, count: int | None, classes: tuple[str, ...]) -> tuple[str, ...]:
-    if (layout, count) == ("ultraface", 1):
+def _usual_labels(
+    output_format: Format, count: int | None, classes: tuple[str, ...]
+) -> tuple[str, ...]:
+    if (output_format, count) == ("ultraface", 1):
         return ("face",)
     for labels in KNOWN_LABELS.values():
         if count == len(labels) and (count != len(classes) or set(classes) <= set(labels)):
@@ -144,7 +146,7 @@ def _usual_labels(layout: Format, count: int | None, classes: tuple[str, ...]) -
 
 
 def _miscounted(n_labels: int, width: int) -> str:
-    hint = " A first label such as `background` may be the odd one." * (abs(n_labels - width) == 1)
+    hint = " A first label such as `background` may be the cause." * (abs(n_labels - width) == 1)
     return f"it has {n_labels} `labels`, but the model scores {width}.{hint}"
 
 
@@ -160,23 +162,28 @@ def _with_inputs(
     family = FAMILIES[spec.format] if spec.format else None
     baked = {}
     for key, reading in readings_by_input(name, spec, tensors).items():
-        facts = metadata.inputs.get(list(tensors).index(key), InputSpec())
+        described = metadata.inputs.get(list(tensors).index(key), InputSpec())
         given = spec.inputs.get(key, spec.input)
         if spec.window is not None and len(tensors[key].shape or ()) < 4 and not spec.inputs:
             given = replace(given, media=given.media or "sound")
         if spec.crop is not None:
             given = replace(given, media="picture")
-        baked[key] = bake_input(given, tensors[key], facts, metadata, family, columns.get(reading))
+        baked[key] = bake_input(
+            given, tensors[key], described, metadata, family, columns.get(reading)
+        )
     if any(found.media == "sound" for found in baked.values()):
         spec = replace(spec, window=spec.window or WindowSpec())
     general = next((found for key, found in baked.items() if key not in spec.inputs), spec.input)
-    own = {key: found for key, found in baked.items() if key in spec.inputs or found != general}
-    return replace(spec, input=general, inputs=own)
+    by_input = {
+        key: found for key, found in baked.items() if key in spec.inputs or found != general
+    }
+    return replace(spec, input=general, inputs=by_input)
 
 
 def _scores_each_frame(model: Model, metadata: Metadata, classes: tuple[str, ...]) -> bool:
     """Whether the output is a table whose last axis, and not its whole size, is the labels."""
-    spec, shape = model.spec, model.output.tensor.shape or ()
+    spec = model.spec
+    shape = model.output.tensor.shape or ()
     if spec.window is not None or not spec.traits.per_class or len(shape) < 2:
         return False
     named = [spec.labels] if spec.labels else [*metadata.labels.values(), spec.classes or classes]
@@ -193,7 +200,7 @@ def _column_names(model: Model, engine: Engine, metadata: Metadata) -> tuple[str
 
 
 def _with_nan_rows(spec: SignalSpec, model: Model, engine: Engine, columns: Columns) -> SignalSpec:
-    """Let NaN through to a model that answers the fit rows that have it, each in its own way."""
+    """Set `takes_nan` if the model gives finite, differing outputs on the fit rows with NaN."""
     gaps: set[int] = set()
     for preparer in model.preparers:
         column = columns.get(preparer.reading)
@@ -203,16 +210,16 @@ def _with_nan_rows(spec: SignalSpec, model: Model, engine: Engine, columns: Colu
             if not preparer.tensor.dtype.startswith("float"):
                 return spec  # a quantised input has no way to hold NaN
             share = np.isnan(column).mean(axis=tuple(range(1, column.ndim)))
-            gaps.update(np.flatnonzero(share % 1))
+            gaps.update(np.flatnonzero(share % 1))  # partly NaN, but not all
     if not gaps:
         return spec
     lenient = replace(
         spec,
         input=replace(spec.input, takes_nan=True),
-        inputs={key: replace(own, takes_nan=True) for key, own in spec.inputs.items()},
+        inputs={key: replace(x, takes_nan=True) for key, x in spec.inputs.items()},
     )
     rows = np.array(sorted(gaps)[:: len(gaps) // _NAN_ROWS + 1])
     outputs, _ = Model(model.name, lenient, engine, "cpu").run_batch(columns, rows)
     # A ReLU or a maximum can swallow NaN, and then gives every such row the same answer.
-    copes = np.isfinite(outputs).all() and (len(rows) == 1 or (outputs != outputs[0]).any())
-    return lenient if copes else spec
+    handles_nan = np.isfinite(outputs).all() and (len(rows) == 1 or (outputs != outputs[0]).any())
+    return lenient if handles_nan else spec

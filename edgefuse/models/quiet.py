@@ -24,7 +24,7 @@ def anonymous_file() -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def held_back(pattern: bytes, stream: int = STDERR) -> Iterator[list[str]]:
+def captured_lines(pattern: bytes, stream: int = STDERR) -> Iterator[list[str]]:
     """Collect the lines that match. The rest may be another thread's, and go through."""
     held: list[str] = []
     with _LOCK:

@@ -22,14 +22,16 @@ _SPLITMIX_ROUNDS = ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D04
 
 def recipe_for(preparer: Preparer, open_size: int) -> Recipe:
     """Describe readings that span a quantised input, or reach a float input as 0 to 1."""
-    declared, sizes = list(preparer.shape), preparer.spec.size
+    declared = list(preparer.shape)
+    sizes = preparer.spec.size
     if preparer.channel_axis and len(sizes) != declared.count(None):
         declared[preparer.channel_axis] = declared[preparer.channel_axis] or 3
     if preparer.channel_axis and declared.count(None) > 1:
         open_size = min(open_size, _LARGEST_OPEN_SIDE)
     given = iter(sizes if len(sizes) == declared.count(None) else ())
     shape = [next(given, open_size) if size is None else size for size in declared]
-    tensor, ends = preparer.tensor, np.array([0.0, 1.0])
+    tensor = preparer.tensor
+    ends = np.array([0.0, 1.0])
     if not tensor.dtype.startswith("float"):
         # Wide integers are usually indexes, and only the first few are sure to exist.
         if np.dtype(tensor.dtype).itemsize <= 2:
@@ -106,7 +108,8 @@ def _ranks(shape: list[int], channels: tuple[int, ...], seed: int) -> np.ndarray
                 turns = turns + cycles * along / size
         waves += np.sin(2 * np.pi * turns) * (1 + 0.8 * draw(*channels)) * 2 ** (-octave / 8)
     # Level and contrast step through their ranges, so that a few rows cover them.
-    level, contrast = 2 * (row * 0.618 % 1) - 1, 0.6 + (row * 0.414 + 0.5) % 1
+    level = 2 * (row * 0.618 % 1) - 1
+    contrast = 0.6 + (row * 0.414 + 0.5) % 1
     normal = 0.6 * level + 0.9 * draw(*channels) + 0.4 * waves + 0.6 * noise
     return 1 / (1 + np.exp(-1.7 * contrast * normal))  # close to the normal distribution function
 

@@ -20,7 +20,7 @@ class Wiring:
     Attributes
     ----------
     state : pairs of an input and the output that feeds it
-    outputs : one, but for a detector
+    outputs : just one, unless it is a detector
     batch : the size of the inputs' batch axis: -1 if it is open, 0 if there is none
     may_stack : many rows may be tried in one call
     """
@@ -42,15 +42,17 @@ class Wiring:
             self.batch = _batch([inputs[key] for key in reads], self.outputs[0])
         has_sequence = spec.state or spec.keep_state or spec.window
         self.may_stack = self.batch == -1 and engine.takes_batches and not has_sequence
-        self.preparers = []
+        self.preparers: list[Preparer] = []
         for key, reading in reads.items():
-            shape = inputs[key].shape or ()
-            shape = (1, *shape[1:]) if self.batch else shape
-            scaling = spec.inputs.get(key, spec.input)
-            preparer = Preparer(name, reading, inputs[key], shape, scaling)
-            self.preparers += (
-                _side_by_side(preparer, spec.reads) if isinstance(spec.reads, tuple) else [preparer]
-            )
+            tensor = inputs[key]
+            shape = tensor.shape or ()
+            if self.batch:
+                shape = (1, *shape[1:])
+            preparer = Preparer(name, reading, tensor, shape, spec.inputs.get(key, spec.input))
+            if isinstance(spec.reads, tuple):
+                self.preparers += _side_by_side(preparer, spec.reads)
+            else:
+                self.preparers.append(preparer)
         self.constants = [_constant(inputs[key], values) for key, values in spec.constants.items()]
         engine.select(
             [*reads, *spec.constants, *spec.state],
@@ -64,7 +66,8 @@ class Wiring:
 
 def _side_by_side(whole: Preparer, readings: tuple[str, ...]) -> list[Preparer]:
     """Give each reading its own part of an input's last axis, as wide as `input.size` says."""
-    spec, shape = whole.spec, whole.shape
+    spec = whole.spec
+    shape = whole.shape
     widths = spec.size or (1,) * len(readings)
     if len(widths) != len(readings) or shape[-1:] not in ((None,), (sum(widths),)):
         raise ModelError(
@@ -147,7 +150,8 @@ def _batch(inputs: list[Tensor], output: Tensor) -> int:
     firsts = {tensor.shape[0] if tensor.shape and tensor.shape[1:] else 0 for tensor in inputs}
     if len(firsts) != 1:
         return 0
-    first, shape = firsts.pop(), output.shape
+    first = firsts.pop()
+    shape = output.shape
     if first is None:
         return -1 if not shape or shape[0] is None else 0
     is_rows = output.dtype == "map" or (shape and (shape[1:] or output.is_label))

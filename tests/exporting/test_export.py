@@ -176,7 +176,7 @@ def test_a_sites_correction_and_a_tasks_rule(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["history", "early exit"])
-def test_what_it_cannot_hold_is_refused_only_under_a_promise(part, tmp_path):
+def test_what_it_cannot_hold_is_refused_only_under_a_limit(part, tmp_path):
     config, data = problem(600, 2, 3, strength=4)
     if part == "history":
         config["signals"]["past"], data["time"] = {"kind": "history"}, np.arange(600.0)
@@ -186,7 +186,7 @@ def test_what_it_cannot_hold_is_refused_only_under_a_promise(part, tmp_path):
     assert_agrees(artifact, with_gaps(data), tmp_path)
     assert part in " ".join(edgefuse.export(artifact, tmp_path / "a.onnx").notes)
     promising = edgefuse.fit(config | {"decision": {"max_error": 0.1}}, data)
-    with pytest.raises(edgefuse.ArtifactError, match=f"{part}.*promise"):
+    with pytest.raises(edgefuse.ArtifactError, match=f"{part}.*max_error"):
         edgefuse.export(promising, tmp_path / "b.onnx")
     assert not list(tmp_path.glob("b.*"))
 
@@ -200,7 +200,7 @@ def test_the_command_never_writes_over_a_model(tmp_path):
     assert "artifact's models" in cli("export", path, "-o", model, status=2).stderr
     assert Path(model).read_bytes() == before
     assert "-o fusion.onnx" in cli("export", path, status=2).stderr
-    assert "the watch over time" in cli("export", path, "-o", tmp_path / "a.onnx").stdout
+    assert "fault detection over time" in cli("export", path, "-o", tmp_path / "a.onnx").stdout
 
 
 def test_the_command_writes_no_format_under_the_name_of_another(tmp_path):

@@ -62,7 +62,7 @@ def test_it_reports_where_the_nodes_ran_and_agrees_with_the_cpu(tmp_path, form, 
 def test_an_absent_device_is_never_a_silent_cpu(tmp_path, form, monkeypatch):
     path = baked(whole(tmp_path, form), "gpu").save(tmp_path / "a.efz")
     monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "no driver.json"))
-    assert "works in none of its places" in cli("run", path, status=2).stderr
+    assert "works on none of the back ends" in cli("run", path, status=2).stderr
     printed = cli("profile", path, "--place", "gpu,cpu", "--seconds", 0.1, "--json").stdout
     assert json.loads(printed)["signals"]["x"]["devices"] == ["cpu"]
     assert "x is not on gpu" in printed

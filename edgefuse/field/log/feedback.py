@@ -14,7 +14,7 @@ from edgefuse.config.spec import Config
 from edgefuse.config.values import CellError, read_name, shown
 from edgefuse.data import read_records
 from edgefuse.data.dataset import listed
-from edgefuse.data.fields import Names
+from edgefuse.data.fields import NameIndex
 from edgefuse.data.label_sets import LabelSets
 from edgefuse.errors import DataError, choices
 from edgefuse.field.log import database
@@ -111,7 +111,7 @@ def _label_reader(config: Config, new_classes: tuple[str, ...]) -> Callable[[Any
     That is a class; or with `multi_label` a JSON list, or {class: 0 or 1} if some are unknown.
     """
     classes = tuple(dict.fromkeys(config.classes + new_classes))
-    names, sets = Names(classes), LabelSets(classes)
+    names, sets = NameIndex(classes), LabelSets(classes)
 
     def one(given: Any) -> str:
         if (name := names.find(str(given))) is None:

@@ -13,7 +13,7 @@ import numpy as np
 from edgefuse.artifact import Artifact
 from edgefuse.artifact.signature import example_hashes
 from edgefuse.data.dataset import shown
-from edgefuse.data.fields import Names
+from edgefuse.data.fields import NameIndex
 from edgefuse.errors import DataError
 from edgefuse.fitting.identity.enroll import enroll, remove
 from edgefuse.fusion.classes import comparing
@@ -34,7 +34,7 @@ def with_example(
     name = " ".join(given.split()) if isinstance(given, str) else ""
     if not (0 < len(name) <= _MOST_NAME_CHARS and name.isprintable()):
         raise DataError(f"{shown(given)} is not a name of 1 to {_MOST_NAME_CHARS} characters.")
-    name = Names(artifact.config.classes).find(name) or name
+    name = NameIndex(artifact.config.classes).find(name) or name
     examples: dict[str, Any] = {}
     for signal, reading in zip(artifact.galleries, gallery_readings(artifact), strict=True):
         crop = artifact.config.signals[signal].crop

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.data.fields import Names
+from edgefuse.data.fields import NameIndex
 from edgefuse.errors import DataError
 from edgefuse.field.log import database
 from edgefuse.field.log.description import read_description
@@ -86,7 +86,7 @@ def read_question(log: database.LogPath, id: int, enrolled: Sequence[str] = ()) 
             "truth": [
                 (name, int(mark)) for name, mark in zip(classes, truth, strict=True) if mark >= 0
             ],
-            "offers_nobody": bool(is_of_people) and not Names(classes).find("nobody"),
+            "offers_nobody": bool(is_of_people) and not NameIndex(classes).find("nobody"),
             "choices": _choices(entry, classes, truth == 1),
             "signals": _says(entry),
         }

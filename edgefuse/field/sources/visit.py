@@ -84,7 +84,7 @@ class Visit:
         self._is_steady = False
         self._awaited = awaited
         self._rule = rule
-        self._has_limit = rule.spec.has_promise
+        self._has_limit = rule.spec.has_limits
         self.opened_s = self._decided_s = now_s
         self._evidence_s: float | None = None  # when the first of those signals reported
         self._counted: list[tuple[bool, float, np.ndarray]] = []  # for `Rule.acts_in_visit`

@@ -195,7 +195,7 @@ def _rebuilt(
     warnings = artifact.report.warnings
     if plan is not None:
         plan = replace(plan, class_weights=np.append(plan.class_weights, np.float32(1))[index])
-    has_limits = any(rule.spec.has_promise for rule in artifact.rules.values())
+    has_limits = any(rule.spec.has_limits for rule in artifact.rules.values())
     if has_limits and _CHANGED not in " ".join(warnings):
         warnings = (*warnings, REFIT_NOTE)
     return replace(
@@ -220,7 +220,7 @@ def _carried(rule: Rule, index: np.ndarray, enrolled: set[int], multi_label: boo
     guard = rule.guards.take(peers, axis).min(axis, keepdims=True)
     thresholds = np.append(rule.thresholds, threshold, axis)
     guards = np.append(rule.guards, np.where(multi_label, guard, NEVER), axis)
-    is_stale = rule.spec.has_promise and _CHANGED not in rule.summary
+    is_stale = rule.spec.has_limits and _CHANGED not in rule.summary
     return replace(
         rule,
         thresholds=thresholds.take(index, axis),

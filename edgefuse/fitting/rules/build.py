@@ -97,7 +97,7 @@ def fit_rules(
             summary = "Never acts, since its fit rows are all of one class."
             no_sets = np.zeros(0, np.uint64)
             rule = Rule(spec, rule.thresholds[:0], rule.guards[:0], no_sets, summary)
-        elif spec.has_promise:
+        elif spec.has_limits:
             is_own = np.asarray(real.rows.task == task)
             own = real.take(is_own) if task and is_own.any() else real
             own = own.at_most(max(20_000, _MOST_VALUES // fuser.n_classes))
