@@ -40,7 +40,7 @@ def read(tmp_path):
         ("block_below", "threshold", ["threshold and costs", "keep one"]),
         ("0.4}", "0.9995}", ["decision.block_below", "above the cap"]),
         ("hour:", "room:", ["line 6", "'room' is given twice"]),
-        ("hour:", "label:", ["'label' is kept"]),
+        ("hour:", "label:", ["'label' is reserved"]),
         ("quality: 0.5", "model: m.onnx, place: [gpus]", ["sonar.place", "Did you mean 'gpu'"]),
         ("quality: 0.5", "threads: 2", ["sonar.threads", "has a `model`"]),
         ("pet]\n", "pet\n", ["not valid YAML", "line"]),
