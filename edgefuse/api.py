@@ -233,11 +233,11 @@ def tune(
     from edgefuse.report.tuning import TuningReport
     from edgefuse.runtime.models import Overrides
     from edgefuse.tuning import tune as tuning
-    from edgefuse.tuning.result import Budget, Limit
+    from edgefuse.tuning.result import Budget, Tolerance
 
     rig = Rig(seconds, watts_per_core, shunt_ohms)
     overrides = Overrides(libraries=libraries or {}, cache_dir=cache_dir)
-    budget, limit = Budget(max_ms, max_mj), Limit(max_worse, max_changed)
+    budget, limit = Budget(max_ms, max_mj), Tolerance(max_worse, max_changed)
     found = tuning.tune(config, data, budget, rig, overrides, progress or _quiet, limit)
     return TuningReport(**vars(found))
 

@@ -38,7 +38,8 @@ def command(
         return
     if data is None or len(files) != 2:
         raise click.UsageError("artifacts are compared as: edgefuse compare OLD NEW --data ROWS")
+    old, new = files
     with show.progress() as progress:
-        result = edgefuse.compare(files[0], files[1], data, progress=progress, **given)
+        result = edgefuse.compare(old, new, data, progress=progress, **given)
     show.result(result, as_json, report, plot)
     sys.exit(int(result.worse))

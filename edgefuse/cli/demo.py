@@ -6,7 +6,7 @@ import click
 
 import edgefuse
 from edgefuse.cli import options, show
-from edgefuse.report.tables import Table, percent
+from edgefuse.report.tables import TextTable, percent
 
 if TYPE_CHECKING:
     from edgefuse.report.evaluation import EvaluationReport
@@ -56,7 +56,7 @@ def _show_calibration(result: EvaluationReport) -> None:
     ]
     title = f"On {result.fused.n_rows:,} windows from {result.n_groups} new people"
     headings = ["Model", "Is right", "Claims, uncalibrated", "Claims, calibrated"]
-    show.table(Table(title, headings, rows, result.verdict[0]))
+    show.table(TextTable(title, headings, rows, result.verdict[0]))
 
 
 def _show_decisions(runtime: Runtime, data: Any) -> None:
@@ -66,7 +66,7 @@ def _show_decisions(runtime: Runtime, data: Any) -> None:
         exercise = runtime.classes[data.labels[row]]
         rows.append([exercise, str(d.label), d.action, f"{d.confidence:.1%}"])
     headings = ["Exercise", "Label given", "Action", "Confidence"]
-    show.table(Table("A few decisions", headings, rows, n_names=3))
+    show.table(TextTable("A few decisions", headings, rows, n_names=3))
 
 
 def _show_sensors(result: EvaluationReport) -> None:
@@ -83,4 +83,4 @@ def _show_sensors(result: EvaluationReport) -> None:
     )
     note = f"Frozen: the mean over several stuck values. The worst one acts wrongly on {worst}."
     headings = ["Sensors", "Acts rightly", "Acts wrongly", "Leaves to a person"]
-    show.table(Table("When a sensor is absent, or breaks", headings, rows, note))
+    show.table(TextTable("When a sensor is absent, or breaks", headings, rows, note))

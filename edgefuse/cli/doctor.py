@@ -33,7 +33,9 @@ def command(
     from edgefuse.report import doctor as report
 
     found = diagnose(shunt_ohms, artifact)
-    data, tables, passed = dataclasses.asdict(found), report.diagnosis_tables(found), True
+    data = dataclasses.asdict(found)
+    tables = report.diagnosis_tables(found)
+    passed = True
     if self_test:
         from edgefuse.profiling import self_test as testing
         from edgefuse.profiling.result import write_json
@@ -41,7 +43,8 @@ def command(
 
         options.keep_inputs([output], artifact)
         tested = testing.self_test(found, Rig(shunt_ohms=shunt_ohms))
-        data, passed = tested.to_dict(), tested.passed
+        data = tested.to_dict()
+        passed = tested.passed
         write_json(output, data)
         tables.append(report.self_test_table(tested, output))
     if as_json:

@@ -38,6 +38,8 @@ def command(
     **given: Any,
 ) -> None:
     """Score an artifact: its limits, its mistakes, broken sensors and calibration."""
+    if title and not report:
+        raise click.UsageError("--title is the heading of a report. Give --report FILE.html too.")
     options.keep_inputs([report, plot], artifact, data)
     with show.progress() as progress:
         result = edgefuse.evaluate(artifact, data, progress=progress, **given)

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import click
@@ -23,8 +25,6 @@ _CSV_START = '"id",'.encode("utf-8-sig")
 @click.option("--task", default="", metavar="NAME", help="The task whose rule the graph gets.")
 def command(source: str, output: str | None, site: str, task: str) -> None:
     """Write an artifact's fusion as an ONNX graph, or an audit log as CSV."""
-    import zipfile
-
     options.keep_inputs([output], source)
     if site or task or zipfile.is_zipfile(source) or str(output).lower().endswith(".onnx"):
         _write_graph(source, output, site, task)
@@ -47,8 +47,6 @@ def _write_graph(artifact: str, output: str | None, site: str, task: str) -> Non
 
 
 def _write_csv(log: str, output: str | None) -> None:
-    import tempfile
-
     from edgefuse.field.log.export import export_csv
 
     if output is None:

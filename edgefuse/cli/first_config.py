@@ -25,7 +25,8 @@ from edgefuse.models.loading import open_model
 from edgefuse.models.model_inputs import may_be_sound
 from edgefuse.models.pretrained import bake_model, looks_like
 
-_CLASS_FILE, _MOST_LISTED = "classes.txt", 24
+_CLASS_FILE = "classes.txt"
+_MOST_LISTED = 24
 _SHARED_READINGS = {"picture": "frame", "sound": "audio"}
 _KINDS = {
     "softmax": "probabilities  # check this: it looks like a softmax",
@@ -44,9 +45,9 @@ _BIRDNET: dict[tuple[int | None, ...], str] = {(144_000, 6522): "birdnet", (3, 6
 class _Guess:
     """What one model seems to be. `keys` are the lines that it needs besides the usual ones."""
 
-    ending: str
+    ending: str  # a key of `_KINDS`
     labels: tuple[str, ...]
-    is_named: bool
+    is_named: bool  # whether the labels are real names, and not numbers
     input: InputSpec
     tensors: list[Tensor]  # its inputs
     keys: list[str]
@@ -57,7 +58,8 @@ def config_files(folder: Path, models: Sequence[Path], config_name: str) -> dict
     guesses = [_guess(model, folder) for model in models]
     for guess in guesses:  # a model with no names is taken to share those of one of its width
         twins = [g for g in guesses if g.is_named and len(g.labels) == len(guess.labels)]
-        guess.labels = twins[0].labels if twins and not guess.is_named else guess.labels
+        if twins and not guess.is_named:
+            guess.labels = twins[0].labels
     spellings: dict[str, str] = {}
     for guess in guesses:
         for label in guess.labels:
@@ -67,7 +69,8 @@ def config_files(folder: Path, models: Sequence[Path], config_name: str) -> dict
         g.is_named and g.ending in ("detector", "sigmoid", "birdnet") for g in guesses
     )
 
-    files, lines = {}, ["# Paths are relative to this file.", ""]
+    files = {}
+    lines = ["# Paths are relative to this file.", ""]
     if any(guess.is_named for guess in guesses):
         lines += [
             "# The models' own labels. Keep those that you need, or name classes of your own",
@@ -79,12 +82,13 @@ def config_files(folder: Path, models: Sequence[Path], config_name: str) -> dict
         files[_CLASS_FILE] = "".join(" ".join(name.split()) + "\n" for name in classes)
         lines += [f"classes: {_CLASS_FILE}"]
     else:
-        lines += [f"classes: {_listed(classes + ['nothing'] * (len(classes) == 1))}"]
+        lines += [f"classes: {_listed([*classes, 'nothing'] if len(classes) == 1 else classes)}"]
     if has_several and len(classes) > 1:
         lines += ["multi_label: true  # any number of them may be true at once"]
     lines += ["", "signals:"]
 
-    taken, media = {*ROW_COLUMNS, "id"}, [guess.input.media for guess in guesses]
+    taken = {*ROW_COLUMNS, "id"}
+    media = [guess.input.media for guess in guesses]
     for model, guess in zip(models, guesses, strict=True):
         name = re.sub(r"\W+", "_", model.stem)
         while name in taken:
@@ -118,7 +122,8 @@ def config_files(folder: Path, models: Sequence[Path], config_name: str) -> dict
 
 
 def _guess(path: Path, folder: Path) -> _Guess:
-    source, engine = ModelSource(path), read_interface(path)
+    source = ModelSource(path)
+    engine = read_interface(path)
     for tensor in engine.inputs:
         if not tensor.is_numeric:
             raise ModelError(f"{path}: input {tensor.name!r} takes text, which is unsupported.")
@@ -126,7 +131,7 @@ def _guess(path: Path, folder: Path) -> _Guess:
         if guess := _as_detector(source):
             return guess
     output = min(engine.outputs, key=lambda tensor: tensor.is_label)
-    keys = [f"output: {_quoted(output.name)}"] * (len(engine.outputs) > 1)
+    keys = [f"output: {_quoted(output.name)}"] if len(engine.outputs) > 1 else []
     reads = {tensor.name: tensor.name for tensor in engine.inputs}
     known = _BIRDNET.get((*engine.inputs[0].single_shape[-1:], *output.single_shape[-1:]))
     given = InputSpec(sample_rate_hz=48_000 if known == "birdnet" else None)
@@ -136,15 +141,21 @@ def _guess(path: Path, folder: Path) -> _Guess:
         last = _numbered(math.prod(output.single_shape[-1:]))
         spec, labels = bake_model(path.name, spec, source, last, {})
         with closing(open_model(path.name, spec, lambda _: source)) as model:
-            width, ending = model.width, known or looks_like(model)
+            width = model.width
+            ending = known or looks_like(model)
     except ModelError:  # it may need a device that is not here
-        width, ending, labels = math.prod(output.single_shape), "logits", ()
+        width = math.prod(output.single_shape)
+        ending = "logits"
+        labels = ()
     if width == 1:
-        ending, labels, width = ending.replace("sig", "one sig"), (), 2
+        ending = ending.replace("sigmoid", "one sigmoid")
+        labels = ()
+        width = 2
     elif not labels and len(files := _label_files(path.parent, width)) == 1:
         file, labels = files.popitem()
         keys += [f"labels: {_relative(file, folder)}  # check this: it is beside the model"]
-    keys += ["sigmoid: true"] * (ending == "sigmoid" and not labels)
+    if ending == "sigmoid" and not labels:
+        keys += ["sigmoid: true"]
     return _Guess(ending, labels or _numbered(width), bool(labels), spec.input, engine.inputs, keys)
 
 
@@ -168,14 +179,15 @@ def _as_detector(source: ModelSource) -> _Guess | None:
     with closing(start_on_cpu(source)) as engine:
         metadata = metadata_of(source, engine)
         labels = metadata.first_labels
-        trial = probe_detector(engine, metadata, InputSpec(), len(labels) or None)
-    if not trial.formats:
+        found = probe_detector(engine, metadata, InputSpec(), len(labels) or None)
+    if not found.formats:
         return None
-    layout, keys = trial.formats[0], []
-    if not trial.is_certain:
-        others = " or ".join(trial.formats[1:]) or "another family with its layout"
+    layout = found.formats[0]
+    keys = []
+    if not found.is_certain:
+        others = " or ".join(found.formats[1:]) or "another family with its layout"
         keys += [f"# format: {layout}  # say which: it may be {others}, so `fit` needs this key"]
-    count = count_labels(layout, trial.shapes)
+    count = count_labels(layout, found.shapes)
     if not labels and (layout, count) != ("ultraface", 1):
         usual = {len(names): key for key, names in KNOWN_LABELS.items()}
         key = usual.get(count or (90 if layout == "ssd" else 80))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgefuse.cli import options, show
+from edgefuse.report.tables import TextTable, number, percent
 
 if TYPE_CHECKING:
     from edgefuse.artifact import Artifact
-    from edgefuse.report.tables import Table
 
 
 @click.command("inspect")
@@ -20,7 +20,8 @@ def command(file: str, as_json: bool) -> None:
     from edgefuse.models.describe import describe_model
 
     if file.lower().endswith((".onnx", ".tflite", ".lite")):
-        (show.as_json if as_json else _show_model)(describe_model(file))
+        show_model = show.as_json if as_json else _show_model
+        show_model(describe_model(file))
     elif as_json:
         show.as_json(Artifact.read(file).describe())
     else:
@@ -32,18 +33,17 @@ def show_rules(artifact: Artifact) -> None:
     from edgefuse.report.cut_offs import cut_off_lines
 
     for task, rule in artifact.rules.items():
-        show.say(f"Rule{f' for {task}' * bool(task)}: {rule.summary}")
+        show.say(f"Rule for {task}: {rule.summary}" if task else f"Rule: {rule.summary}")
     for line in cut_off_lines(artifact):
         show.say(line)
     if plan := artifact.report.chosen.get("early exit"):
         show.say(f"Early exit: {plan}.")
 
 
-def summary_table(artifact: Artifact) -> Table:
+def summary_table(artifact: Artifact) -> TextTable:
     """Return the before-and-after table that fitting left in the artifact."""
-    from edgefuse.report.tables import Table, number, percent
-
-    report, multi_label = artifact.report, artifact.config.multi_label
+    report = artifact.report
+    multi_label = artifact.config.multi_label
     rows = [
         [
             row.name,
@@ -56,23 +56,23 @@ def summary_table(artifact: Artifact) -> Table:
         for row in report.summary
     ]
     note = "Off by: the average gap between how sure it says it is and how often it is right."
-    note += " Score: 1 with no miss and no false alarm (F1)." * multi_label
+    note += " Score: 1 with no miss and no false alarm (F1)." if multi_label else ""
     headings = ["Signal", "Rows", "Score" if multi_label else "Right", "Confidence is off by"]
-    return Table("Before > after, on held-out rows", headings, rows, note)
+    return TextTable("Before > after, on held-out rows", headings, rows, note)
 
 
 def _show_artifact(artifact: Artifact) -> None:
     from edgefuse.data.dataset import listed
-    from edgefuse.report.tables import Table
 
-    config, report = artifact.config, artifact.report
+    config = artifact.config
+    report = artifact.report
     fitted = (
         f"fitted on {report.n_rows:,} rows of {report.data}"
         if artifact.calibrated
         else "not calibrated"
     )
     show.say(f"Artifact {artifact.id}, {fitted}; confidence is capped at {artifact.fuser.cap:.2%}.")
-    several = ", of which any number may be true" * config.multi_label
+    several = ", of which any number may be true" if config.multi_label else ""
     show.say(f"{len(config.classes):,} classes{several}: {listed(config.classes)}")
     show_rules(artifact)
     for name, gallery in artifact.galleries.items():
@@ -99,7 +99,7 @@ def _show_artifact(artifact: Artifact) -> None:
     ]
     note = "Weight: how much a signal counts when all are present. Alone, it counts 1."
     show.table(
-        Table(
+        TextTable(
             "Signals",
             ["Signal", "Kind", "Reads", "Model", "Back end", "Weight"],
             rows,
@@ -110,13 +110,12 @@ def _show_artifact(artifact: Artifact) -> None:
     if report.summary:
         show.table(summary_table(artifact))
         chosen = [list(item) for item in report.chosen.items()]
-        show.table(Table("What fitting chose", ["For", "Method"], chosen, n_names=2))
+        show.table(TextTable("What fitting chose", ["For", "Method"], chosen, n_names=2))
     show.warn(report.warnings)
 
 
 def _show_model(model: dict[str, Any]) -> None:
     from edgefuse.models.engine import show_shape
-    from edgefuse.report.tables import Table
 
     rows = [
         [
@@ -133,4 +132,6 @@ def _show_model(model: dict[str, Any]) -> None:
     ]
     note = f"Custom operators: {', '.join(model['custom_ops'])}." if model["custom_ops"] else ""
     title = f"{model['format']} model, {model['size_bytes'] / 1000:,.1f} kB"
-    show.table(Table(title, ["", "Name", "Type", "Shape", "Quantisation"], rows, note, n_names=5))
+    show.table(
+        TextTable(title, ["", "Name", "Type", "Shape", "Quantisation"], rows, note, n_names=5)
+    )

@@ -112,16 +112,15 @@ logging = together(
 )
 
 
-def with_log(options: dict[str, Any]) -> dict[str, Any]:
+def with_log(
+    log: str | None, log_max_mb: float, log_max_days: float | None, **others: Any
+) -> dict[str, Any]:
     """Turn the `loading` and `logging` options into the arguments of `edgefuse.load`."""
-    arguments = dict(options)
-    max_mb = arguments.pop("log_max_mb")
-    max_days = arguments.pop("log_max_days")
-    if (path := options["log"]) is not None:
+    if log is not None:
         from edgefuse.field.log import AuditLog
 
-        arguments["log"] = AuditLog(path, max_mb=max_mb, max_days=max_days)
-    return arguments
+        others["log"] = AuditLog(log, max_mb=log_max_mb, max_days=log_max_days)
+    return others
 
 
 def keep_inputs(outputs: Sequence[str | None], *inputs: str | None) -> None:

@@ -4,6 +4,7 @@ import click
 
 import edgefuse
 from edgefuse.cli import options, show
+from edgefuse.report.tables import TextTable, number
 
 
 @click.command("recalibrate")
@@ -17,8 +18,6 @@ def command(artifact: str, data: tuple[str, ...], output: str, site: str, task: 
     DATA is any number of audit logs and labelled files. A correction is kept only if it helps on
     held-out rows, and the thresholds are renewed with it.
     """
-    from edgefuse.report.tables import Table, number
-
     options.keep_inputs([output], *data)
     with show.progress() as progress:
         result = edgefuse.recalibrate(artifact, *data, site=site, task=task, progress=progress)
@@ -36,7 +35,7 @@ def command(artifact: str, data: tuple[str, ...], output: str, site: str, task: 
     ]
     show.say(f"Wrote {output}, with {sum(o.kept for o in result.outcomes)} new corrections.")
     show.table(
-        Table(
+        TextTable(
             "Before > after, on held-out rows",
             ["Site", "Task", "Rows", "Log loss", "ECE", "Kept"],
             rows,

@@ -3,7 +3,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,11 @@ import edgefuse
 from edgefuse.cli import live, options, show
 
 if TYPE_CHECKING:
-    from edgefuse.runtime import Batch, Runtime
+    from edgefuse.runtime import Runtime
 
-_BLOCK_ROWS, _BLOCK_ROWS_WITH_MODELS = 16_384, 256
+Records = Iterable[dict[str, Any]]
+_BLOCK_ROWS = 16_384
+_BLOCK_ROWS_WITH_MODELS = 256  # so that the first answers come soon
 _LEAST_FOR_A_BATCH = 8
 _LONGEST_RECORDING_S = 1e8  # a larger time is a date
 
@@ -45,28 +47,28 @@ def command(
         raise edgefuse.ConfigError(
             "--table takes a name that ends in .csv or .txt, and needs --source or --sources."
         )
-    with edgefuse.load(artifact, **options.with_log(given)) as runtime:
+    with edgefuse.load(artifact, **options.with_log(**given)) as runtime:
         options.keep_inputs([table], artifact, own.file, own.log)
-        write: Callable[[str], None] = _write
+        write: Callable[[Records], None] = _write_json_lines
         if sys.stdout.isatty() and not (as_json or own.boxes):
-            write = (lambda lines: None) if table else _Table(runtime.classes).write
+            write = (lambda records: None) if table else _RowPrinter(runtime.classes).write
         if own.has_sources:
-            own.run(runtime, lambda record: write(json.dumps(record) + "\n"), table)
+            own.run(runtime, lambda record: write([record]), table)
             return
         is_piped = data in (None, "-")
         answers = (
             _from_stdin(runtime, own.boxes) if is_piped else _from_file(runtime, data, own.boxes)
         )
-        for lines in answers:
-            write(lines)
+        for records in answers:
+            write(records)
 
 
-def _write(lines: str) -> None:
-    sys.stdout.write(lines)
+def _write_json_lines(records: Records) -> None:
+    sys.stdout.write("".join(f"{json.dumps(record)}\n" for record in records))
     sys.stdout.flush()
 
 
-def _from_file(runtime: Runtime, path: Any, boxes: bool) -> Iterator[str]:
+def _from_file(runtime: Runtime, path: Any, boxes: bool) -> Iterator[Records]:
     import numpy as np
 
     from edgefuse.data import read_blocks, read_data
@@ -74,16 +76,16 @@ def _from_file(runtime: Runtime, path: Any, boxes: bool) -> Iterator[str]:
     config = runtime.artifact.config
     n_rows = _BLOCK_ROWS_WITH_MODELS if runtime.placements else _BLOCK_ROWS
     for block in read_blocks(path, config, n_rows):
-        # History and the watch go in the order of `time`, which needs all the rows at once.
+        # History and fault detection go in the order of `time`, which needs all the rows at once.
         if block.time is not None and (runtime.watches or config.is_sequential):
             data = read_data(path, config)
             is_timed = data.time is not None and not np.isnan(data.time).any()
-            yield _lines(runtime.decide_batch(data, live=not is_timed), boxes)
+            yield runtime.decide_batch(data, live=not is_timed).records(boxes)
             return
-        yield _lines(runtime.decide_batch(block, live=True), boxes)
+        yield runtime.decide_batch(block, live=True).records(boxes)
 
 
-def _from_stdin(runtime: Runtime, boxes: bool) -> Iterator[str]:
+def _from_stdin(runtime: Runtime, boxes: bool) -> Iterator[Records]:
     from edgefuse.data import Dataset, read_stream
 
     config = runtime.artifact.config
@@ -97,58 +99,60 @@ def _from_stdin(runtime: Runtime, boxes: bool) -> Iterator[str]:
                 yield _answer(runtime, item, boxes)
                 continue
             try:
-                yield _lines(runtime.decide_batch(item, live=True), boxes)
+                yield runtime.decide_batch(item, live=True).records(boxes)
             except edgefuse.DataError:
                 yield from (_answer(runtime, row, boxes) for row in item.rows(config.checks))
 
 
-def _lines(batch: Batch, boxes: bool) -> str:
-    return "".join([json.dumps(record) + "\n" for record in batch.records(boxes)])
-
-
-def _answer(runtime: Runtime, readings: dict[str, Any] | Exception, boxes: bool) -> str:
+def _answer(runtime: Runtime, readings: dict[str, Any] | Exception, boxes: bool) -> Records:
     try:
         if isinstance(readings, Exception):
             raise readings
-        return json.dumps(runtime.decide(readings).to_dict(boxes)) + "\n"
+        return [runtime.decide(readings).to_dict(boxes)]
     except edgefuse.DataError as error:
-        return json.dumps({"error": str(error)}) + "\n"
+        return [{"error": str(error)}]
 
 
-class _Table:
-    """Prints row by row, since a stream has no end to wait for."""
+class _RowPrinter:
+    """Prints a table row by row, since a stream has no end to wait for."""
 
     def __init__(self, classes: tuple[str, ...]) -> None:
-        width = min(max(5, *map(len, classes)), 30)
-        self._line, self._n_rows = f"{{:>7}}  {{}}{{:<{width}}}  {{:>10}}  {{:<7}}  {{}}", 0
+        self._label_width = min(max(5, *map(len, classes)), 30)
+        self._n_rows = 0
 
-    def write(self, lines: str) -> None:
-        for record in map(json.loads, lines.splitlines()):
+    def write(self, records: Records) -> None:
+        for record in records:
             if not self._n_rows:
-                heads = "Label", "Confidence", "Action", "Why, and what is missing"
+                when = "Time" if "time" in record else ""
+                why = "Why, and what is missing"
                 click.secho(
-                    self._line.format("Row", f"{'Time':>10}  " * ("time" in record), *heads),
-                    bold=True,
+                    self._line("Row", when, "Label", "Confidence", "Action", why), bold=True
                 )
             self._n_rows += 1
             if "error" in record:
                 click.secho(show.printable(f"{self._n_rows:>7}  {record['error']}"), fg="red")
-            else:
-                click.echo(show.printable(self._line.format(*self._cells(record))))
+                continue
+            remarks = [
+                " ".join(record[key] for key in ("site", "task") if key in record),
+                Path(record.get("file", "")).name,
+                record["reason"],
+                *(f"{name}: {why}" for name, why in record["missing"].items()),
+            ]
+            line = self._line(
+                record.get("id", self._n_rows),
+                _clock(record["time"]) if "time" in record else "",
+                record["label"] or ", ".join(record.get("labels", ())) or "-",
+                f"{record['confidence']:.1%}",
+                record["action"],
+                "; ".join(filter(None, remarks)),
+            )
+            click.echo(show.printable(line))
 
-    def _cells(self, record: dict[str, Any]) -> tuple[Any, ...]:
-        missing = (f"{name}: {why}" for name, why in record["missing"].items())
-        place = " ".join(record[key] for key in ("site", "task") if key in record)
-        return (
-            record.get("id", self._n_rows),
-            f"{_clock(record['time']):>10}  " if "time" in record else "",
-            record["label"] or ", ".join(record.get("labels", ())) or "-",
-            f"{record['confidence']:.1%}",
-            record["action"],
-            "; ".join(
-                filter(None, [place, Path(record.get("file", "")).name, record["reason"], *missing])
-            ),
-        )
+    def _line(
+        self, row: int | str, when: str, label: str, confidence: str, action: str, why: str
+    ) -> str:
+        when = when and f"{when:>10}  "
+        return f"{row:>7}  {when}{label:<{self._label_width}}  {confidence:>10}  {action:<7}  {why}"
 
 
 def _clock(time_s: float) -> str:

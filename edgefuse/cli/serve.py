@@ -41,7 +41,7 @@ def command(
             "--publish-pictures needs --home-assistant and --keep-asked DIR."
         )
     service = Service(
-        partial(edgefuse.load, artifact, **options.with_log(given)),
+        partial(edgefuse.load, artifact, **options.with_log(**given)),
         partial(own.loop, is_service=True),
         own.broker(),
         prefix,

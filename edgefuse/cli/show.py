@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from edgefuse.report.page import Report
-    from edgefuse.report.tables import Table
+    from edgefuse.report.tables import TextTable
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
@@ -52,7 +52,7 @@ def warn(lines: Sequence[str]) -> None:
         console(stderr=True).print(printable(f"Warning: {line}"), style="yellow", soft_wrap=True)
 
 
-def table(content: Table) -> None:
+def table(content: TextTable) -> None:
     from rich import box
     from rich.table import Table as RichTable
 
@@ -85,7 +85,7 @@ def result(
     title: str | None = None,
 ) -> None:
     """Write the files that were asked for, then print a result."""
-    from edgefuse.report.page import Picture, not_empty
+    from edgefuse.report.page import FigureSection, not_empty
 
     if page:
         content.report(page, title)
@@ -101,7 +101,7 @@ def result(
     for line in rest:
         say(line)
     for section in not_empty([*content.sections(), *content.details()]):
-        for one in section.in_text if isinstance(section, Picture) else [section]:
+        for one in section.in_text if isinstance(section, FigureSection) else [section]:
             table(one)
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 import click
@@ -44,7 +45,7 @@ def command(
     if as_json:
         return
     if output:
-        rows = "" if given["max_changed"] else f" {data}"
-        show.say(f"\nWrote {output}. Next: edgefuse fit {output}{rows} -o ARTIFACT")
+        files = shlex.join([output] if given["max_changed"] else [output, data])
+        show.say(f"\nWrote {output}. Next: edgefuse fit {files} -o ARTIFACT")
     else:
         show.say("\nNothing was written. To keep this config and its models, give -o FILE.")

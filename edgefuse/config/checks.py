@@ -46,7 +46,7 @@ def check_config(config: Config) -> None:
         _need(is_reading, "features", f"{reading!r} is no reading")
         _need(names, f"features.{reading}", "list its columns")
         _distinct(names, f"features.{reading}")
-    if all(signal.context or signal.traits.is_memory for signal in config.signals.values()):
+    if not any(signal.is_evidence for signal in config.signals.values()):
         raise ConfigError(
             "signals: all are `context` or `history`, so it could only abstain. Add a sensor."
         )

@@ -175,6 +175,11 @@ class SignalSpec:
     def traits(self) -> Traits:
         return SIGMOID_SCORES if self.sigmoid else KINDS[self.kind]
 
+    @property
+    def is_evidence(self) -> bool:
+        """Whether it can support a decision alone, as context and history cannot."""
+        return not (self.context or self.traits.is_memory)
+
 
 @dataclass
 class FusionSpec:

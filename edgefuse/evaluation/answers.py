@@ -14,10 +14,10 @@ import numpy as np
 
 from edgefuse import metrics
 from edgefuse.evaluation.intervals import ALL, Among, Resampler
-from edgefuse.fitting.rows import group_indexes
 from edgefuse.runtime import Batch
 
 ACTIONS = ("act", "ask", "block", "abstain")
+_MOST_UNITS = 1000  # more groups or rows are dealt into so many, so that a draw stays cheap
 
 
 @dataclass
@@ -42,28 +42,8 @@ class Truth:
     groups: np.ndarray | None
     row_weights: np.ndarray
     prior: np.ndarray | None
-    normal: int | None = None
-    heaviest: float = 0.0
-
-    @classmethod
-    def of(
-        cls,
-        labels: np.ndarray,
-        groups: np.ndarray | None,
-        row_weights: np.ndarray,
-        prior: np.ndarray | None,
-    ) -> Truth:
-        """Take class indexes (rows,) with -1 for unknown, or 0 and 1 (rows, classes) with NaN."""
-        known = np.nonzero(labels >= 0)
-        columns = known[1] if labels.ndim == 2 else None
-        return cls(
-            known[0],
-            columns,
-            labels[known].astype(np.intp),
-            group_indexes(groups),
-            row_weights,
-            prior,
-        )
+    normal: int | None
+    heaviest: float
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -147,7 +127,8 @@ class Truth:
         if clusters is None:
             rows, numbers = np.unique(self.rows, return_inverse=True)
             clusters = np.random.default_rng(0).permutation(len(rows))[numbers]
-        return Resampler.of(clusters, self.weights, self.heaviest)
+        units = clusters % _MOST_UNITS
+        return Resampler(units, self.weights, int(units.max(initial=0)) + 1, self.heaviest)
 
 
 @dataclass
@@ -169,9 +150,11 @@ class Answers:
     @classmethod
     def of(cls, batch: Batch, truth: Truth) -> Answers:
         codes = np.array([ACTIONS.index(action) for action, _ in batch.verdict_names], np.int8)
-        labels, actions = batch.label_indexes, truth.pick(codes[batch.verdicts])
+        labels = batch.label_indexes
+        actions = truth.pick(codes[batch.verdicts])
         if truth.columns is not None:  # one class may be acted on while its row asks
-            labels, actions = batch.label_matrix.astype(np.int8), actions * ~truth.pick(batch.acted)
+            labels = batch.label_matrix.astype(np.int8)
+            actions = np.where(truth.pick(batch.acted), 0, actions)
         return cls(truth, truth.table(batch.probabilities), truth.pick(labels), actions)
 
     def take(self, picked: Among) -> Answers:

@@ -17,10 +17,17 @@ from edgefuse.evaluation.pairing import Pair
 from edgefuse.evaluation.result import Interval
 from edgefuse.runtime import Progress, Runtime
 
-_MOST_CHANGED_ROWS, _MOST_PARTS, _LEAST_ROWS = 10_000, 200, 10
+_MOST_CHANGED_ROWS = 10_000
+_MOST_PARTS = 200
+_LEAST_ROWS = 10
 # The least harm that counts, however many rows show it: shares of a loss or cost, else of rows.
-_LOSS_SHARE, _SITE_LOSS_SHARE, _LEAST_NATS = 0.02, 0.1, 0.001
-_WRONG_POINTS, _ACTED_POINTS, _ESCAPE_POINTS, _RECALL_POINTS = 0.01, 0.05, 0.02, 0.2
+_LOSS_SHARE = 0.02
+_SITE_LOSS_SHARE = 0.1
+_LEAST_NATS = 0.001
+_WRONG_POINTS = 0.01
+_ACTED_POINTS = 0.05
+_MISS_POINTS = 0.02
+_RECALL_POINTS = 0.2
 
 
 @dataclass
@@ -75,7 +82,7 @@ class Comparison:
     ----------
     old, new : the artifacts' ids
     regressions : each way in which the new one is clearly worse
-    notes : rows that were left out, and whatever else makes the contest uneven
+    notes : rows that were left out, and whatever else makes the comparison uneven
     n_changed, changed : the rows whose action changed; up to 10,000 are listed, new mistakes first
     """
 
@@ -96,7 +103,8 @@ class Comparison:
 
     @property
     def better(self) -> bool:
-        loss, cost = self.overall.log_loss, self.overall.cost
+        loss = self.overall.log_loss
+        cost = self.overall.cost
         return not self.worse and any(c and c.fell(_LOSS_SHARE * c.old) for c in (loss, cost))
 
 
@@ -104,7 +112,9 @@ def compare_runtimes(
     old: Runtime, new: Runtime, source: Any, progress: Progress | None
 ) -> Comparison:
     pair = Pair.read(old, new, source, progress)
-    truth, rows, costs = pair.new.truth, pair.trials[1].rows, _costs(pair)
+    truth = pair.new.truth
+    rows = pair.replayers[1].rows
+    costs = _costs(pair)
     interest = {r.classes[k] for r in (old, new) for k in classes_of_interest(r.artifact)}
 
     def parts(split: dict[str, np.ndarray]) -> dict[str, Changes]:
@@ -140,27 +150,29 @@ def _costs(pair: Pair) -> list[np.ndarray]:
 
     One price list serves both, or a change in the prices would pass for a change in quality.
     """
-    for trial in reversed(pair.trials):
-        old, new = (answer_costs(trial, side, pair.classes) for side in (pair.old, pair.new))
+    for replayer in reversed(pair.replayers):
+        old, new = (answer_costs(replayer, side, pair.classes) for side in (pair.old, pair.new))
         if old is not None and new is not None:
             return [old, new]
     return []
 
 
 def _changed_rows(pair: Pair) -> tuple[int, list[ChangedRow]]:
-    old, new, truth = pair.old, pair.new, pair.new.truth
+    old = pair.old
+    new = pair.new
+    truth = pair.new.truth
     changed = np.flatnonzero(
         (old.actions != new.actions) | (new.acted & (old.labels != new.labels))
     )
     gain = old.acted_wrongly[changed].astype(int) - new.acted_wrongly[changed]
     return truth.n_rows(changed), [
         ChangedRow(
-            pair.trials[1].row_name(truth.rows[i]),
-            truth.name(pair.classes, i, truth.values[i]),
-            truth.name(pair.classes, i, old.labels[i]),
-            ACTIONS[old.actions[i]],
-            truth.name(pair.classes, i, new.labels[i]),
-            ACTIONS[new.actions[i]],
+            row=pair.replayers[1].row_name(truth.rows[i]),
+            true=truth.name(pair.classes, i, truth.values[i]),
+            old_label=truth.name(pair.classes, i, old.labels[i]),
+            old_action=ACTIONS[old.actions[i]],
+            new_label=truth.name(pair.classes, i, new.labels[i]),
+            new_action=ACTIONS[new.actions[i]],
         )
         for i in changed[np.argsort(gain, kind="stable")[:_MOST_CHANGED_ROWS]]
     ]
@@ -186,7 +198,9 @@ def _changes(old: Answers, new: Answers, costs: list[np.ndarray]) -> Changes:
 
 
 def _overall_harm(c: Changes) -> Iterator[str]:
-    loss, error, acted = c.log_loss, c.error, c.acted
+    loss = c.log_loss
+    error = c.error
+    acted = c.acted
     margin = max(_LEAST_NATS, _LOSS_SHARE * loss.old)
     if loss.rose(margin):
         yield f"log loss rises from {loss.old:.3g} to {loss.new:.3g}"
@@ -196,7 +210,8 @@ def _overall_harm(c: Changes) -> Iterator[str]:
         return
     # Better probabilities may rightly act more and err a little more, or the reverse.
     is_sharper = error is not None and loss.fell(margin)
-    if error and error.rose((max if is_sharper else min)(_WRONG_POINTS, error.old)):
+    must_exceed = max if is_sharper else min  # both margins, or either
+    if error and error.rose(must_exceed(_WRONG_POINTS, error.old)):
         yield f"{error.new:.2%} of its actions are wrong, against {error.old:.2%}"
     is_safer = error is not None and error.fell(0) and acted.new >= acted.old / 2
     if acted.fell(_ACTED_POINTS) and not (is_sharper or is_safer):
@@ -206,7 +221,7 @@ def _overall_harm(c: Changes) -> Iterator[str]:
 def _local_harm(
     sites: dict[str, Changes], classes: dict[str, Changes], interest: set[str]
 ) -> Iterator[str]:
-    """Yield harm that the average hides. The bar rises with the number of places looked at."""
+    """Yield harm that the average hides. The bar rises with the number of sites or classes."""
     sites, classes = (
         {n: c for n, c in x.items() if c.n_rows >= _LEAST_ROWS} for x in (sites, classes)
     )
@@ -215,8 +230,9 @@ def _local_harm(
         if loss.rose(max(_LEAST_NATS, _SITE_LOSS_SHARE * loss.old), len(sites)):
             yield f"at {name!r}, log loss rises from {loss.old:.3g} to {loss.new:.3g}"
     for name, c in classes.items():
-        missed, right = c.acted_wrongly, c.accuracy
-        if name in interest and missed.rose(_ESCAPE_POINTS, len(interest)):
+        missed = c.acted_wrongly
+        right = c.accuracy
+        if name in interest and missed.rose(_MISS_POINTS, len(interest)):
             yield f"{missed.new:.1%} of {name!r} is acted on wrongly, against {missed.old:.1%}"
         elif right.fell(_RECALL_POINTS, len(classes)):
             yield f"{right.new:.1%} of {name!r} gets its label, against {right.old:.1%}"

@@ -1,8 +1,8 @@
-"""How well one class is found among the rest, in the terms of a clinic and of a plant."""
+"""How well one class is found among the rest, as sensitivity, predictive values and misses."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,9 +20,10 @@ _CURVE_POINTS = 64
 
 def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = None) -> list[int]:
     """Return those named; else all but the normal one, the guarded ones, or the second of two."""
-    config, classes = artifact.config, artifact.config.classes
+    config = artifact.config
+    classes = artifact.config.classes
     if named:
-        names = [str(name) for name in named] if isinstance(named, list | tuple) else [str(named)]
+        names = [str(name) for name in np.atleast_1d(named)]
         for name in set(names).difference(classes):
             raise ConfigError(f"positive: there is no class {name!r}. {choices(name, classes)}")
         if len(set(names)) == len(classes) and not config.multi_label:
@@ -31,7 +32,8 @@ def classes_of_interest(artifact: Artifact, named: str | Sequence[str] | None = 
     found, normal = _guarded_and_normal(artifact)
     if normal is not None:
         return [k for k in range(len(classes)) if k != normal]
-    return found or [1] * (len(classes) == 2 and not config.multi_label)
+    is_binary = len(classes) == 2 and not config.multi_label
+    return [1] if is_binary and not found else found
 
 
 def normal_class(artifact: Artifact) -> int | None:
@@ -40,7 +42,9 @@ def normal_class(artifact: Artifact) -> int | None:
 
 
 def _guarded_and_normal(artifact: Artifact) -> tuple[list[int], int | None]:
-    config, classes = artifact.config, artifact.config.classes
+    """Return the classes that are `unknown`, under `max_miss` or costlier, and the normal one."""
+    config = artifact.config
+    classes = artifact.config.classes
     guarded: set[str | None] = {config.unknown}
     for rule in (own.spec for own in artifact.rules.values()):
         guarded.update(classes[k] for _, own, _ in rule.miss_limits(classes) for k in own)
@@ -58,24 +62,26 @@ def _guarded_and_normal(artifact: Artifact) -> tuple[list[int], int | None]:
     return found, None
 
 
-def cut_offs(rule: Rule, config: Config, normal: int | None) -> dict[str, CutOffs]:
+def cut_offs(
+    rule: Rule, config: Config, normal: int | None, names: Iterable[str]
+) -> dict[str, CutOffs]:
     """Return, by class, the highest probability that is cleared and the lowest that is flagged.
 
     They restate the rule's own cut-offs with every signal present. With one label, the rest of the
-    probability is taken to go to the normal class, or else to one other.
+    probability is taken to go to the normal class, or else to one other. There are none if the rule
+    is not validated for all the signals, or weighs the costs of over two classes.
     """
     own = rule.cut_offs(config)
     act_from = own["act_from"]
     ask_from = own["ask_from"]
     classes = config.classes
-    has_costs = rule.spec.costs is not None
-    if len(own["signals"]) < len(config.signals):  # it is not validated for all, so it asks
-        return dict.fromkeys(classes, (None, None))
-    if has_costs and len(classes) > 2 and not config.multi_label:  # no one probability decides
+    costs = rule.spec.costs
+    if own["signals"] != list(config.signals) or (costs and rule.thresholds.shape[-1] > 2):
         return {}
-    least = 0.0 if has_costs else 0.5  # without costs, the likelier of two is the label
+    least = 0.0 if costs else 0.5  # without costs, the likelier of two is the label
     found = {}
-    for k, name in enumerate(classes):
+    for name in names:
+        k = classes.index(name)
         cleared = ask_from.get(name, 1)
         flagged = max(act_from.get(name, 0), least)
         if not config.multi_label:
@@ -88,32 +94,36 @@ def cut_offs(rule: Rule, config: Config, normal: int | None) -> dict[str, CutOff
 
 def detect(answers: Answers, classes: list[int]) -> Detection:
     """Score some classes, taken as one, against the rest. With several labels, give just one."""
-    declared = None if (prior := answers.truth.prior) is None else float(prior[classes].sum())
+    prior = answers.truth.prior
+    declared = None if prior is None else float(prior[classes].sum())
     answers = answers.take(answers.truth.about(classes[0]))
-    truth, acted = answers.truth, answers.acted
+    truth = answers.truth
+    acted = answers.acted
     positive = np.isin(truth.classes, classes)
     flagged = np.isin(answers.classes, classes)
     share = declared or (truth.resampler.average(positive) if len(truth) else 0.0)
-    escaped = answers.misdirected & positive & ~flagged
+    missed = answers.misdirected & positive & ~flagged
     rejected = answers.misdirected & flagged & ~positive
     # Enriched rows show a rate within each class. Others are counted whole, as spot checks must be.
     every = np.ones_like(acted)
-    cases, others = (positive, ~positive) if declared else (every, every)
+    for_misses = positive if declared else every
+    for_rejects = ~positive if declared else every
     found: dict[str, tuple[float, Interval]] = {}
     for name, hits, among, scale in (
         ("sensitivity", flagged, positive, 1),
         ("specificity", ~flagged, ~positive, 1),
         ("ppv", positive, flagged, 1),
         ("npv", ~positive, ~flagged, 1),
-        ("caught", ~escaped, positive, 1),
-        ("escapes_per_1000", escaped, cases, 1000 * (declared or 1)),
-        ("false_rejects_per_1000", rejected, others, 1000 * (1 - (declared or 0))),
+        ("caught", ~missed, positive, 1),
+        ("escapes_per_1000", missed, for_misses, 1000 * (declared or 1)),
+        ("false_rejects_per_1000", rejected, for_rejects, 1000 * (1 - (declared or 0))),
         ("questions_per_1000", ~acted, every, 1000),
     ):
         if among.any():
             rate, (low, high) = truth.resampler.rate(hits, among)
             found[name] = scale * rate, (scale * low, scale * high)
-    n_positive, curve = int(positive.sum()), []
+    n_positive = int(positive.sum())
+    curve = []
     if 0 < n_positive < len(truth):
         chance = truth.chance_of(classes, answers.table)
         ranking = metrics.ranking(chance, positive, truth.weights)
@@ -130,13 +140,13 @@ def detect(answers: Answers, classes: list[int]) -> Detection:
                 points = [value, *ends[name].tolist()]
                 found[name] = value, (min(points), max(points))
     return Detection(
-        n_positive,
-        len(truth) - n_positive,
-        int((flagged & positive).sum()),
-        int((flagged & ~positive).sum()),
-        share,
-        {name: interval for name, (_, interval) in found.items()},
-        curve,
+        n_positive=n_positive,
+        n_negative=len(truth) - n_positive,
+        n_true_positive=int((flagged & positive).sum()),
+        n_false_positive=int((flagged & ~positive).sum()),
+        prevalence=share,
+        intervals={name: interval for name, (_, interval) in found.items()},
+        curve=curve,
         **{name: value for name, (value, _) in found.items()},
     )
 
@@ -165,7 +175,8 @@ def _areas(
     cells = n_cells - 1 - np.searchsorted(cuts, chance) - np.searchsorted(cuts, chance, "right")
     sums = resampler.sums(1, cells + n_cells * positive, 2 * n_cells)
     misses, hits = (half.cumsum(axis=1) for half in np.hsplit(sums, 2))
-    found, n_rarer = {}, min(positive.sum(), (~positive).sum())
+    found = {}
+    n_rarer = min(positive.sum(), (~positive).sum())
     with np.errstate(all="ignore"):
         drawn = metrics.Ranking(cuts, hits, misses)
         for name in ("auroc", "average_precision"):

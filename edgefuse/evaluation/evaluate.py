@@ -18,16 +18,17 @@ from edgefuse.evaluation.answers import Truth, split_by_name
 from edgefuse.evaluation.detection import classes_of_interest, cut_offs, detect
 from edgefuse.evaluation.intervals import ALL, Among
 from edgefuse.evaluation.lift import Measured, lift_table
+from edgefuse.evaluation.replayer import Replayer
 from edgefuse.evaluation.result import Evaluation, Part, Scores, SignalScores
 from edgefuse.evaluation.rivals import head_to_head
 from edgefuse.evaluation.scores import class_scores, score
 from edgefuse.evaluation.sensors import sensor_tallies
 from edgefuse.evaluation.tally import tally
-from edgefuse.evaluation.trial import Trial
 from edgefuse.runtime import Progress, Runtime
 
 _SAMPLE_VALUES = 1_500_000  # of all signals on all classes, where they are held at once
-_MOST_DETECTIONS, _MOST_DETECTIONS_IN_PARTS = 100, 600
+_MOST_DETECTIONS = 100
+_MOST_DETECTIONS_IN_PARTS = 600
 
 
 def evaluate_runtime(
@@ -44,10 +45,11 @@ def evaluate_runtime(
     config = artifact.config
     metrics.bin_rows(np.zeros(1), bins, False)  # to refuse them before any model runs
     interest = classes_of_interest(artifact, positive)
-    trial = Trial.read(runtime, source, progress)
-    truth, rows = trial.truth, trial.rows
-    batch = trial.decide()
-    answers = trial.answers(batch)
+    replayer = Replayer.read(runtime, source, progress)
+    truth = replayer.truth
+    rows = replayer.rows
+    batch = replayer.decide()
+    answers = replayer.answers(batch)
     scores = partial(score, interest=interest, bins=bins, equal_mass=equal_mass)
     scored = interest
     if config.multi_label:
@@ -80,31 +82,31 @@ def evaluate_runtime(
     )
     labels_alone = {}
     for s, name in enumerate(config.signals):
-        alone = trial.alone(s)
-        table, given = trial.by_answer(alone.probabilities, alone.used[:, s], s)
+        alone = replayer.alone(s)
+        table, given = replayer.by_answer(alone.probabilities, alone.used[:, s], s)
         labels_alone[name] = np.where(given, table.argmax(axis=1), -1)
-        stages = scores_by_part(trial.at_face_value(s)), scores_by_part((table, given))
+        stages = scores_by_part(replayer.at_face_value(s)), scores_by_part((table, given))
         for (part, _, _), raw, calibrated in zip(parts, *stages, strict=True):
             part.signals[name] = SignalScores(raw, calibrated)
-    at_face_value = trial.at_face_value(None)
+    at_face_value = replayer.at_face_value(None)
     n_values = len(config.signals) * len(config.classes)
     fewest = 50 if config.multi_label else 500
-    sample = trial.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, fewest, 100_000)))
-    sensors, health = sensor_tallies(trial, runtime, interest, whole.outcome, progress)
+    sample = replayer.recalled.sample(int(np.clip(_SAMPLE_VALUES // n_values, fewest, 100_000)))
+    sensors, health = sensor_tallies(replayer, runtime, interest, whole.outcome, progress)
     health |= batch.health
     progress("scoring", 1)
-    lift = lift_table(trial, sample, runtime, whole.signals, interest, measured, health)
+    lift = lift_table(replayer, sample, runtime, whole.signals, interest, measured, health)
     kept = [name for name in lift if lift[name].verdict != "cut"]
     needed = {reading for name in kept for reading in config.readings_of(name)}
     for name in lift.keys() - kept:
         if shared := needed.intersection(config.readings_of(name)):
             lift[name].reason += f", but other signals still need {listed(sorted(shared))}"
-    _, rule = artifact.calibration(trial.site, trial.task)
-    cuts = cut_offs(rule, config, truth.normal) if artifact.calibrated else {}
+    _, rule = artifact.calibration(replayer.site, replayer.task)
+    cuts = cut_offs(rule, config, truth.normal, whole.detection) if artifact.calibrated else {}
     by_class = class_scores(answers, len(config.classes), bins)
     return Evaluation(
         calibrated=artifact.calibrated,
-        fitted_on_these_rows=trial.was_fitted_on,
+        fitted_on_these_rows=replayer.was_fitted_on,
         data=Path(rows.source).name,
         n_groups=truth.n_groups,
         artifact_id=artifact.id,
@@ -114,32 +116,32 @@ def evaluate_runtime(
         uncalibrated=at_face_value and scores(*at_face_value, truth),
         signals=whole.signals,
         classes=dict(zip(config.classes, by_class, strict=True)),
-        actions=actions.summarise_actions(trial, answers),
+        actions=actions.summarise_actions(replayer, answers),
         lift=lift,
         rivals=head_to_head(sample, bins),
         multi_label=config.multi_label,
         reweighted=truth.prior is not None,
-        notes=list(_notes(trial)),
+        notes=list(_notes(replayer)),
         health=health,
         interest=[config.classes[k] for k in interest],
         of_interest=whole.of_interest,
         detection=whole.detection,
         confusion=actions.confusion_matrix(answers),
         confusion_when_acting=actions.confusion_matrix(answers, answers.acted),
-        mistakes=actions.worst_mistakes(trial, answers, interest, labels_alone),
+        mistakes=actions.worst_mistakes(replayer, answers, interest, labels_alone),
         sensors=sensors,
         outcome=whole.outcome,
-        cut_offs={name: own for name, own in cuts.items() if name in whole.detection},
+        cut_offs=cuts,
         spare_sensors=[reading for reading in config.readings if reading not in needed],
-        unchecked_actions=0 if trial.n_checked else trial.n_actions,
+        unchecked_actions=0 if replayer.n_checked else replayer.n_actions,
         sites=sites,
         tasks=tasks,
     )
 
 
-def _notes(trial: Trial) -> Iterator[str]:
-    if n_unlabelled := len(trial.rows) - trial.truth.n_rows():
+def _notes(replayer: Replayer) -> Iterator[str]:
+    if n_unlabelled := len(replayer.rows) - replayer.truth.n_rows():
         yield f"{n_unlabelled:,} rows have no label, and are not scored."
-    if silent := trial.silent:
-        yield f"The rows have nothing for {listed(silent)}, which is taken as missing."
-    yield from trial.notes
+    if absent := replayer.absent_signals:
+        yield f"The rows have nothing for {listed(absent)}, which is taken as missing."
+    yield from replayer.notes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.evaluation.trial import Trial
+from edgefuse.evaluation.replayer import Replayer
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import Batch, Runtime
 from edgefuse.runtime.batch_runner import BatchRunner
@@ -23,15 +23,15 @@ _FREEZES = 8  # the harm differs tenfold between stuck values; each try is a rep
 
 @dataclass
 class Sensor:
-    """One reading of a trial's rows. `takers` is bool (signals,): the signals that need it."""
+    """One reading of a replayer's rows. `takers` is bool (signals,): the signals that need it."""
 
-    trial: Trial
+    replayer: Replayer
     reading: str
     takers: np.ndarray
     _unaffected: dict[Node, NodeOutputs] = field(default_factory=dict)  # the same in every try
 
     def absent(self) -> Batch:
-        return replayed(self.trial, self.trial.rows.outputs.only(~self.takers))
+        return replayed(self.replayer, self.replayer.rows.outputs.only(~self.takers))
 
     def broken(self, fault: str, runtime: Runtime | None = None) -> Iterator[Batch]:
         """Yield a try of one of `FAULTS` from the first row on; none if it does not apply.
@@ -39,26 +39,26 @@ class Sensor:
         A freeze is tried at several values. Without a runtime it is tried at one and no model runs,
         so the fault is put into the outputs of the takers.
         """
-        healthy = self.trial.rows.outputs
-        specs = compress(self.trial.artifact.config.signals.values(), self.takers)
+        healthy = self.replayer.rows.outputs
+        specs = compress(self.replayer.config.signals.values(), self.takers)
         has_crop = any(spec.crop for spec in specs)
         no_codes = np.zeros_like(healthy.present, np.int16)
-        for faulty in () if self.trial.is_log else self._faulty_outputs(fault, runtime):
+        for faulty in () if self.replayer.is_log else self._faulty_outputs(fault, runtime):
             pairs = zip(healthy.values, faulty.values, self.takers, strict=True)
             odd = (no_codes if x.odd is None else x.odd for x in (faulty, healthy))
             values = [bad if takes else good for good, bad, takes in pairs]
             merged = replace(healthy, values=values, odd=np.where(self.takers, *odd))
             merged.crops = faulty.crops if has_crop else healthy.crops
             if healthy.digests is not None and faulty.digests is not None:
-                is_own = np.array(self.trial.artifact.config.readings) == self.reading
+                is_own = np.array(self.replayer.config.readings) == self.reading
                 merged.digests = np.where(is_own, faulty.digests, healthy.digests)
-            yield replayed(self.trial, merged)
+            yield replayed(self.replayer, merged)
 
     def _faulty_outputs(self, fault: str, runtime: Runtime | None) -> Iterable[Outputs]:
         """Return outputs for each try, of which only the takers' mean anything."""
-        config = self.trial.artifact.config
-        outputs = self.trial.rows.outputs
-        data = self.trial.data
+        config = self.replayer.config
+        outputs = self.replayer.rows.outputs
+        data = self.replayer.data
         specs = compress(config.signals.values(), self.takers)
         column = data.columns.get(self.reading) if runtime and data else None
         if fault in ("frozen", "shuffled"):
@@ -77,7 +77,7 @@ class Sensor:
     @property
     def _sole_takers(self) -> list[int]:
         """The signals whose output on a row follows from this reading alone."""
-        config = self.trial.artifact.config
+        config = self.replayer.config
         return [
             s
             for s, (name, spec) in enumerate(config.signals.items())
@@ -89,8 +89,8 @@ class Sensor:
 
         `donors` is int (rows,), equal for rows on which `column` is the same.
         """
-        config = self.trial.artifact.config
-        data = self.trial.data
+        config = self.replayer.config
+        data = self.replayer.data
         assert runtime and data
         needed = {r for x in compress(config.signals, self.takers) for r in config.readings_of(x)}
         columns = {name: x for name, x in data.columns.items() if name in needed}
@@ -111,7 +111,8 @@ class Sensor:
 
     def _donors(self, fault: str, n_freezes: int) -> np.ndarray:
         """Return int (tries, rows): the row whose reading each row gets, frozen or shuffled."""
-        truth, outputs = self.trial.truth, self.trial.rows.outputs
+        truth = self.replayer.truth
+        outputs = self.replayer.rows.outputs
         # Drawn by weight, so that a broken sensor does not report an enriched file's mix.
         chances = truth.weights * outputs.present[truth.rows][:, self.takers].any(axis=1)
         drawn = np.random.default_rng(0).choice(
@@ -125,19 +126,20 @@ class Sensor:
         return truth.rows[stuck][:, None].repeat(outputs.n_rows, axis=1)
 
 
-def sensors_of(trial: Trial) -> Iterator[Sensor]:
+def sensors_of(replayer: Replayer) -> Iterator[Sensor]:
     """Yield each reading that the labelled rows have."""
-    config, rows = trial.artifact.config, trial.rows
+    config = replayer.config
+    rows = replayer.rows
     for reading in config.readings:
         takers = np.array([reading in config.readings_of(name) for name in config.signals])
         if rows.outputs.present[rows.has_label][:, takers].any():
-            yield Sensor(trial, reading, takers)
+            yield Sensor(replayer, reading, takers)
 
 
-def replayed(trial: Trial, outputs: Outputs) -> Batch:
+def replayed(replayer: Replayer, outputs: Outputs) -> Batch:
     """Decide in the order of the rows' times. Files without are often sorted, so are shuffled."""
     shuffled = np.random.default_rng(1).permutation(outputs.n_rows)
-    return trial.decide(outputs, shuffled if trial.rows.time is None else None)
+    return replayer.decide(outputs, shuffled if replayer.rows.time is None else None)
 
 
 def _take(ran: NodeOutputs, rows: np.ndarray) -> NodeOutputs:

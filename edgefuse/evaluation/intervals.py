@@ -10,7 +10,7 @@ from scipy.special import ndtri, stdtrit
 
 from edgefuse.evaluation.result import Interval
 
-N_DRAWS, _MOST_UNITS = 300, 1000
+N_DRAWS = 300
 Among = np.ndarray | slice  # the answers that count: a mask, indexes, or `ALL`
 ALL = slice(None)
 
@@ -29,12 +29,6 @@ class Resampler:
     weights: np.ndarray
     n_units: int
     heaviest: float
-
-    @classmethod
-    def of(cls, clusters: np.ndarray, weights: np.ndarray, heaviest: float) -> Resampler:
-        """Many clusters are dealt into 1,000 units, so that a draw stays cheap."""
-        units = clusters % _MOST_UNITS
-        return cls(units, weights, int(units.max(initial=0)) + 1, heaviest)
 
     def take(self, among: Among) -> Resampler:
         return replace(self, units=self.units[among], weights=self.weights[among])
@@ -55,8 +49,8 @@ class Resampler:
         with np.errstate(all="ignore"):
             return (self.sums(values) / self.sums(1))[:, 0]
 
-    def average(self, values: np.ndarray, among: Among = ALL) -> float:
-        return float(np.average(values[among], weights=self.weights[among]))
+    def average(self, values: np.ndarray) -> float:
+        return float(np.average(values, weights=self.weights))
 
     def mean(self, values: np.ndarray, least: float = -np.inf) -> tuple[float, Interval]:
         """Return the mean of `values`, and its interval."""
@@ -79,14 +73,16 @@ class Resampler:
 
     def rate_interval(self, rates: np.ndarray, n_rows: float) -> Interval:
         """Like `interval`, by Wilson's, on fewer rows if clusters spread the draws (Kish 1965)."""
-        rate, half = float(rates[0]), self.margin(rates)
+        rate = float(rates[0])
+        half = self.margin(rates)
         if half > 1e-9 and 0 < rate < 1:
             n_rows = min(n_rows, rate * (1 - rate) * (1.96 / half) ** 2)
         return wilson(rate, n_rows)
 
     def margin(self, found: np.ndarray) -> float:
         """Return half the interval. Student's t widens it where the units are few."""
-        n, spread = max(self.n_units, 2), found[np.isfinite(found)].std()
+        n = max(self.n_units, 2)
+        spread = found[np.isfinite(found)].std()
         return float(stdtrit(n - 1, 0.975) * np.sqrt(n / (n - 1)) * spread)
 
 

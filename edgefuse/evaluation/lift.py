@@ -12,19 +12,23 @@ from edgefuse.config.spec import Config
 from edgefuse.evaluation.actions import answer_costs
 from edgefuse.evaluation.answers import Answers, split_by, sum_by_class
 from edgefuse.evaluation.intervals import is_clearly_over
+from edgefuse.evaluation.replayer import Replayer
 from edgefuse.evaluation.result import Lift, SignalScores
-from edgefuse.evaluation.trial import Trial
 from edgefuse.fitting.model_costs import RunCosts
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.graph import models_of
 
 Measured = Mapping[str, tuple[float, float | None, float | None]]  # by signal: ms, MB and mJ
-_LEAST_ROWS, _LEAST_POSITIVES = 50, 10
+_LEAST_ROWS = 50  # to cut a signal on
+_LEAST_POSITIVES = 10  # to judge a class on
 # A rise in log loss, as (nats, share of the loss): the larger of the two applies.
-_WORTH_KEEPING, _NEGLIGIBLE, _IN_ONE_CLASS = (0.003, 0.005), (0.01, 0.02), (0.05, 0.1)
-_COST_SHARE, _ACTED_POINTS = 0.03, 0.03
-_DEARER = 1.02
-_RESTATES = 0.3
+_WORTH_KEEPING = (0.003, 0.005)
+_NEGLIGIBLE = (0.01, 0.02)
+_IN_ONE_CLASS = (0.05, 0.1)
+_COST_SHARE = 0.03  # the least rise in the mean cost that counts
+_ACTED_POINTS = 0.03  # the least fall in the share acted on that counts
+_MORE_SPENT = 1.02  # times the time or energy; less may be noise
+_RESTATES = 0.3  # the correlation of errors from which two signals are said to be alike
 
 
 @dataclass
@@ -38,8 +42,8 @@ class _Run:
 
 
 def lift_table(
-    trial: Trial,
-    sample: Trial,
+    replayer: Replayer,
+    sample: Replayer,
     runtime: Runtime,
     alone: dict[str, SignalScores],
     interest: list[int],
@@ -47,8 +51,10 @@ def lift_table(
     broken: Collection[str],
 ) -> dict[str, Lift]:
     """Return each signal's lift. `sample` is as many of the rows as fit in memory at once."""
-    config, truth = trial.artifact.config, trial.truth
-    names, profiled_ms = list(config.signals), {name: ms for name, (ms, _, _) in measured.items()}
+    config = replayer.config
+    truth = replayer.truth
+    names = list(config.signals)
+    profiled_ms = {name: ms for name, (ms, _, _) in measured.items()}
     runs = RunCosts.of(config, models_of(runtime.signals), profiled_ms)
     # (runs, 3): the ms, MB and mJ of each, however many signals share it; 0 if unknown.
     prices = np.nan_to_num(np.array([measured.get(own[0], (0, 0, 0)) for own in runs.names], float))
@@ -56,15 +62,15 @@ def lift_table(
 
     def without(hidden: frozenset[int]) -> _Run:
         keep = np.array([s not in hidden for s in range(len(names))])
-        batch = trial.with_only(keep)
-        answers = trial.answers(batch)
+        batch = replayer.with_only(keep)
+        answers = replayer.answers(batch)
         tried = keep if batch.skipped is None else keep & ~batch.skipped
         ran = (batch.used @ runs.needs) | (runs.is_gate & (tried @ runs.needs))
         ms, _, energy_mj = (np.average(ran[truth.rows], 0, truth.weights) @ prices).tolist()
-        return _Run(answers, answer_costs(trial, answers), ms, energy_mj)
+        return _Run(answers, answer_costs(replayer, answers), ms, energy_mj)
 
     found = {}
-    outputs = trial.recalled.rows.outputs
+    outputs = replayer.recalled.rows.outputs
     is_idle = [
         name in broken or x is None or (x[present] == x[present][:1]).all()
         for name, x, present in zip(names, outputs.values, outputs.present.T, strict=True)
@@ -73,7 +79,8 @@ def lift_table(
     each = zip(names, lifts, runs.needs, _restatements(sample), strict=True)
     for name, lift, own, (restates, correlation) in each:
         ms, memory_mb, energy_mj = (x or None for x in (own @ prices).tolist())
-        scores, cost = alone[name].calibrated, config.signals[name].cost
+        scores = alone[name].calibrated
+        cost = config.signals[name].cost
         found[name] = replace(
             lift,
             accuracy_alone=scores.accuracy if scores else None,
@@ -96,18 +103,19 @@ def _cut_in_turn(
 ) -> list[Lift]:
     """Judge each signal; `without` decides again with some signals hidden.
 
-    Signals are cut one at a time, dearest first, and the rest are judged again without them. So
-    of two copies, one stays. One that is absent, stuck or broken adds nothing here, but may.
+    Signals are cut one at a time, costliest first, and the rest are judged again without them. So
+    of two copies, one stays. One that is absent, stuck or broken cannot be judged on these rows.
     """
-    names, specs = list(config.signals), list(config.signals.values())
+    names = list(config.signals)
+    specs = list(config.signals.values())
 
     def judged(cut: frozenset[int]) -> dict[int, Lift]:
         base = without(cut)
         left = {s: spec for s, spec in enumerate(specs) if s not in cut}
-        enough = [s for s, spec in left.items() if not (spec.context or spec.traits.is_memory)]
+        evidence = [s for s, spec in left.items() if spec.is_evidence]
         found = {s: _lift(base, without(cut | {s}), config.classes, interest) for s in left}
         for s, spec in left.items():
-            if spec.required or (s in enough and len(enough) <= config.fusion.min_signals):
+            if spec.required or (s in evidence and len(evidence) <= config.fusion.min_signals):
                 reason = "without it every decision would abstain"
                 found[s] = replace(found[s], verdict="keep", reason=reason)
             elif is_idle[s]:
@@ -115,16 +123,18 @@ def _cut_in_turn(
                 found[s] = replace(found[s], verdict="cannot be judged", reason=reason)
         return found
 
-    def dearness(s: int) -> tuple[bool, bool, float, float, float]:
-        cost, lift = specs[s].cost, latest[s]
+    def expense(s: int) -> tuple[bool, bool, float, float, float]:
+        cost = specs[s].cost
+        lift = latest[s]
         saved = (-lift.energy_mj_change, -lift.ms_change, -lift.log_loss_change)
         return cost.personal_data, cost.permission is not None, *saved
 
     cut: frozenset[int] = frozenset()
     latest = table = judged(cut)
     while spare := [s for s, lift in latest.items() if lift.verdict == "cut"]:
-        cut |= {max(spare, key=dearness)}
-        latest, gone = judged(cut), ", ".join(names[s] for s in sorted(cut))
+        cut |= {max(spare, key=expense)}
+        latest = judged(cut)
+        gone = ", ".join(names[s] for s in sorted(cut))
         for s, lift in latest.items():
             if lift.verdict != table[s].verdict:
                 reason = f"once {gone} is cut, {lift.reason}"
@@ -132,12 +142,13 @@ def _cut_in_turn(
     return list(table.values())
 
 
-def _restatements(trial: Trial) -> list[tuple[str | None, float | None]]:
+def _restatements(replayer: Replayer) -> list[tuple[str | None, float | None]]:
     """Return, for each signal, the other whose errors are most like its own, and their correlation.
 
     What the truth explains is taken out first, or any two good signals would look alike.
     """
-    truth, (evidence, quality) = trial.truth, trial.artifact.fuser.alone(trial.rows.outputs)
+    truth = replayer.truth
+    (evidence, quality) = replayer.artifact.fuser.alone(replayer.rows.outputs)
     present = (quality[truth.rows] > 0).T  # (signals, answers)
     residuals = np.array([truth.table(own) for own in evidence])
     residuals -= residuals.mean(axis=2, keepdims=True)
@@ -150,7 +161,7 @@ def _restatements(trial: Trial) -> list[tuple[str | None, float | None]]:
     squares = (residuals**2).sum(axis=2) @ present.T  # of each, where each other is present
     correlations = flat @ flat.T / np.sqrt(np.maximum(squares * squares.T, 1e-30))
     np.fill_diagonal(correlations, 0)
-    names = list(trial.artifact.config.signals)
+    names = list(replayer.config.signals)
     return [
         (names[row.argmax()], min(float(row.max()), 1)) if row.max() >= _RESTATES else (None, None)
         for row in correlations
@@ -159,13 +170,15 @@ def _restatements(trial: Trial) -> list[tuple[str | None, float | None]]:
 
 def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[int]) -> Lift:
     """Judge a signal by the rule's own stakes first, and only then by log loss."""
-    before, after, truth = base.answers, reduced.answers, base.answers.truth
+    before = base.answers
+    after = reduced.answers
+    truth = base.answers.truth
     resampler = truth.resampler
 
     def change(old: np.ndarray, new: np.ndarray) -> tuple[float, tuple[float, float]]:
         return resampler.mean(np.subtract(new, old, dtype=float))
 
-    accuracy = change(before.is_likeliest, after.is_likeliest)
+    accuracy, accuracy_interval = change(before.is_likeliest, after.is_likeliest)
     loss, (low, high) = change(before.log_loss, after.log_loss)
     acted, (_, most_acted) = change(before.acted, after.acted)
     # Where one outcome is nearly certain there are few nats to gain, so each counts for more.
@@ -176,20 +189,25 @@ def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[in
         for nats, share in (_WORTH_KEEPING, _NEGLIGIBLE)
     )
     caught, is_in_doubt = _classes_at_stake(before, after, len(classes), interest)
-    cost, costs_more, costs_no_more = None, False, False
+    cost = None
+    costs_more = False
+    costs_no_more = False
     if base.costs is not None and reduced.costs is not None:
         cost, (least, most) = change(base.costs, reduced.costs)
         margin = _COST_SHARE * resampler.average(base.costs)
-        costs_more, costs_no_more = least > 0 and cost > margin, most <= margin
+        costs_more = least > 0 and cost > margin
+        costs_no_more = most <= margin
         is_in_doubt |= cost > margin
     is_enough = truth.n_rows() >= _LEAST_ROWS
-    is_dearer = reduced.ms > _DEARER * base.ms or reduced.energy_mj > _DEARER * base.energy_mj
+    spends_more = (
+        reduced.ms > _MORE_SPENT * base.ms or reduced.energy_mj > _MORE_SPENT * base.energy_mj
+    )
     may_go = is_enough and not is_in_doubt
     catches = f"it catches {classes[caught or 0]!r}"
     findings = (
         (is_enough and costs_more, "keep", "the rule's mean cost rises without it"),
         (caught in interest, "keep", catches),
-        (is_dearer, "keep", "without it, early exit runs costlier signals more often"),
+        (spends_more, "keep", "without it, early exit runs costlier signals more often"),
         (may_go and costs_no_more, "cut", "the rule's mean cost is no higher without it"),
         (is_enough and low > 0 and loss > worth, "keep", "log loss rises without it"),
         (caught is not None, "keep", catches),
@@ -199,17 +217,19 @@ def _lift(base: _Run, reduced: _Run, classes: tuple[str, ...], interest: list[in
     )
     verdict, reason = next((verdict, reason) for holds, verdict, reason in findings if holds)
     return Lift(
-        None,
-        *accuracy,
-        loss,
-        (low, high),
-        verdict,  # type: ignore[arg-type]
-        reason,
-        acted,
-        resampler.average(after.acted_wrongly) - resampler.average(before.acted_wrongly),
-        cost,
-        reduced.ms - base.ms,
-        reduced.energy_mj - base.energy_mj,
+        accuracy_alone=None,
+        accuracy_change=accuracy,
+        accuracy_interval=accuracy_interval,
+        log_loss_change=loss,
+        log_loss_interval=(low, high),
+        verdict=verdict,  # type: ignore[arg-type]
+        reason=reason,
+        acted_change=acted,
+        acted_wrongly_change=resampler.average(after.acted_wrongly)
+        - resampler.average(before.acted_wrongly),
+        cost_change=cost,
+        ms_change=reduced.ms - base.ms,
+        energy_mj_change=reduced.energy_mj - base.energy_mj,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from edgefuse.data.dataset import listed
 from edgefuse.errors import DataError
 from edgefuse.evaluation.answers import Answers, Truth
-from edgefuse.evaluation.trial import Trial
+from edgefuse.evaluation.replayer import Replayer
 from edgefuse.runtime import Progress, Runtime
 from edgefuse.runtime.batch_runner import Runs
 
@@ -23,7 +23,7 @@ class Pair:
     They index `classes`: the new artifact's, then any that only the old one has.
     """
 
-    trials: tuple[Trial, Trial]
+    replayers: tuple[Replayer, Replayer]
     old: Answers
     new: Answers
     classes: tuple[str, ...]
@@ -37,7 +37,9 @@ class Pair:
             )
         classes = tuple(dict.fromkeys((*new.classes, *old.classes)))
         runs: Runs = {}
-        before, after = (Trial.read(each, source, progress, classes, runs) for each in (old, new))
+        before, after = (
+            Replayer.read(each, source, progress, classes, runs) for each in (old, new)
+        )
         if len(before.rows) != len(after.rows):  # a log, of which only one needs the history
             raise DataError(
                 f"{after.rows.source}: the two artifacts need different rows of this log. Compare "
@@ -68,28 +70,30 @@ class Pair:
         return cls((before, after), answers, Answers.of(after.decide(), truth), classes)
 
     def notes(self) -> Iterator[str]:
-        """Yield what was left out, and whatever else makes the contest uneven."""
-        (old, new), truth = self.trials, self.new.truth
-        n_rows, apart = len(new.rows), sorted(set(old.classes) ^ set(new.classes))
+        """Yield what was left out, and whatever else makes the comparison uneven."""
+        (old, new) = self.replayers
+        truth = self.new.truth
+        n_rows = len(new.rows)
+        apart = sorted(set(old.config.classes) ^ set(new.config.classes))
         if n_left_out := n_rows - truth.n_rows():
-            also = ", or are of a class that only one artifact has" * bool(apart)
+            also = ", or are of a class that only one artifact has" if apart else ""
             yield f"{n_left_out:,} of {n_rows:,} rows are left out: they have no label{also}."
         if apart:
             yield f"Only one of the two has {listed(apart, 8)}, which is not compared."
         if truth.prior is not None:
             yield "The rows are reweighted to the declared prior."
         yield from dict.fromkeys((*old.notes, *new.notes))
-        for age, trial in (("old", old), ("new", new)):
-            if trial.was_fitted_on:
+        for age, replayer in (("old", old), ("new", new)):
+            if replayer.was_fitted_on:
                 yield f"The {age} artifact was fitted on these rows, so its figures are too good."
-            if silent := trial.silent:
-                yield f"The rows have nothing for the {age} artifact's {listed(silent)}."
+            if absent := replayer.absent_signals:
+                yield f"The rows have nothing for the {age} artifact's {listed(absent)}."
 
 
 def _shared(old: Truth, new: Truth, moved: np.ndarray) -> tuple[Truth, Truth]:
     """Return the answers that both know, in one order. `moved` renumbers the old classes."""
     old_heads = old.heads if old.columns is None else moved[old.columns]
     width = max(moved.max(), new.heads.max()) + 1
-    places = old.rows * width + old_heads, new.rows * width + new.heads
-    _, in_old, in_new = np.intersect1d(*places, return_indices=True)
+    keys = old.rows * width + old_heads, new.rows * width + new.heads
+    _, in_old, in_new = np.intersect1d(*keys, return_indices=True)
     return old.take(in_old), new.take(in_new)

@@ -24,9 +24,13 @@ class Bin:
     @property
     def is_too_sure(self) -> bool:
         """Whether the outcome that it all but rules out comes true far more often than claimed."""
-        claimed, observed, low = self.claimed, self.observed, self.interval[0]
+        claimed = self.claimed
+        observed = self.observed
+        low = self.interval[0]
         if claimed > 0.5:
-            claimed, observed, low = 1 - claimed, 1 - observed, 1 - self.interval[1]
+            claimed = 1 - claimed
+            observed = 1 - observed
+            low = 1 - self.interval[1]
         # Stretched to about 99.9% on a log scale, since many bins are looked at.
         least = observed * (low / observed) ** 1.7 if observed > 0 else 0.0
         return claimed < 0.05 and least > _ODDS_TOLERANCE * claimed
@@ -62,7 +66,7 @@ class Scores:
 
 @dataclass
 class SignalScores:
-    """A signal alone. `raw` is None for a category or history, and both are if it never spoke."""
+    """A signal alone. `raw` is None for a category or history; both are if it is never present."""
 
     raw: Scores | None
     calibrated: Scores | None
@@ -78,7 +82,7 @@ class Detection:
     prevalence : the share of rows that are positive, at the declared prior if there is one
     curve : (threshold, false positive rate, sensitivity, interpolated precision)
     sensitivity, specificity, ppv, npv : of the label, whatever the action
-    caught : the share of positives that do not escape: flagged, or left to a person
+    caught : the share of positives that are not missed: flagged, or left to a person
     escapes_per_1000 : positives that are passed with no person asked, per 1,000 rows
     false_rejects_per_1000 : negatives that are acted on as positive
     questions_per_1000 : rows that are not acted on
@@ -161,7 +165,7 @@ class Lift:
 
 
 @dataclass
-class Standing:
+class RivalScores:
     """One way of fusing, in the head-to-head table."""
 
     accuracy: float
@@ -170,7 +174,7 @@ class Standing:
 
 
 @dataclass
-class Promise:
+class LimitCheck:
     """A limit that the rule sets, such as `max_error`, and what these rows show.
 
     `site` is None for all the rows. It is `broken` if chance cannot explain the excess, and
@@ -207,8 +211,8 @@ class Tally:
     ----------
     accuracy, acted, acted_wrongly : as shares of the answers: rows, or each yes or no of a row
     to_person, wrong_rows : the shares of rows not wholly acted on, and with any wrong action
-    escaped : the share of real cases that is passed with no person asked; None with no cases
-    unlabelled : the share of real cases whose label misses them, whatever the action
+    escaped : the share of positives that is passed with no person asked; None with no positives
+    unlabelled : the share of positives whose label misses them, whatever the action
     noticed : the share of rows on which a broken sensor was discounted or left out
     intervals : by name. Where a fault was tried in several ways, they take in every try
     worst : by name, the highest figure of any try. The fields themselves are means
@@ -247,7 +251,7 @@ class Actions:
     worst_group: tuple[str, float] | None
     mean_cost: float | None
     curve: list[tuple[float, float, float]]
-    promises: list[Promise]
+    promises: list[LimitCheck]
 
 
 @dataclass
@@ -261,14 +265,14 @@ class Evaluation:
     models : the SHA-256 of each
     reweighted : whether the rows stand for the declared prior, and not for their own mix
     notes : what was left out of the rows, or assumed about them
-    health : by signal, what the watch found wrong with it in these rows
+    health : by signal, what fault detection found wrong with it in these rows
     interest, of_interest : the classes that matter most, and how well they are found as one
     detection : by class, for those of interest and, with several labels, the others
     confusion : rows by true class, then by label, with abstentions last; never reweighted. None
         for several labels, or for hundreds of classes
     sensors : by reading, then by "working", "absent" or the name of a fault
     cut_offs : by class, the highest probability that is cleared and the lowest that is flagged,
-        with every signal present and no person asked. Empty where no one probability decides
+        with every signal present and no person asked. Empty where the rule has none
     spare_sensors : the readings all of whose signals could be cut
     unchecked_actions : how many actions a log holds, if it has no fair sample of them; else 0
     """
@@ -286,7 +290,7 @@ class Evaluation:
     classes: dict[str, ClassScores]
     actions: Actions
     lift: dict[str, Lift]
-    rivals: dict[str, dict[str, Standing]]
+    rivals: dict[str, dict[str, RivalScores]]
     multi_label: bool
     reweighted: bool
     notes: list[str]

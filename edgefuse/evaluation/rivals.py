@@ -12,8 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from edgefuse import metrics
-from edgefuse.evaluation.result import Standing
-from edgefuse.evaluation.trial import Trial
+from edgefuse.evaluation.replayer import Replayer
+from edgefuse.evaluation.result import RivalScores
 from edgefuse.fusion.softmax import softmax
 
 _FLOOR = 1e-12
@@ -40,14 +40,14 @@ def naive_bayes(probabilities: np.ndarray, quality: np.ndarray, prior: np.ndarra
 
 
 def dempster_shafer(
-    probabilities: np.ndarray, quality: np.ndarray, prior: np.ndarray, doubt: float = 0.1
+    probabilities: np.ndarray, quality: np.ndarray, prior: np.ndarray, ignorance: float = 0.1
 ) -> np.ndarray:
     """Dempster's rule, with the mass left on "any class" shared out by the prior.
 
-    A signal puts `quality * (1 - doubt)` of its mass on single classes and the rest on "any
-    class". With no doubt the rule would be a plain product.
+    A signal puts `quality * (1 - ignorance)` of its mass on single classes and the rest on "any
+    class". With no ignorance the rule would be a plain product.
     """
-    belief = (1 - doubt) * quality.T[:, :, None].astype(float)
+    belief = (1 - ignorance) * quality.T[:, :, None].astype(float)
     plausible = belief * _filled(probabilities, quality, prior) + (1 - belief)
     undecided = (1 - belief).prod(axis=0)
     mass = plausible.prod(axis=0) - undecided + undecided * prior
@@ -66,10 +66,12 @@ RIVALS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = 
 }
 
 
-def head_to_head(trial: Trial, bins: int) -> dict[str, dict[str, Standing]]:
+def head_to_head(replayer: Replayer, bins: int) -> dict[str, dict[str, RivalScores]]:
     """Set edgefuse beside the usual rules, which are given the same calibrated signals."""
-    truth, outputs, fuser = trial.truth, trial.rows.outputs, trial.artifact.fuser
-    batches = [trial.alone(s) for s in range(len(outputs.values))]
+    truth = replayer.truth
+    outputs = replayer.rows.outputs
+    fuser = replayer.artifact.fuser
+    batches = [replayer.alone(s) for s in range(len(outputs.values))]
     alone = np.array([truth.table(batch.probabilities) for batch in batches])
     prior = truth.table(np.broadcast_to(fuser.prior, batches[0].probabilities.shape))
     used = np.any([batch.used for batch in batches], axis=0)
@@ -77,12 +79,14 @@ def head_to_head(trial: Trial, bins: int) -> dict[str, dict[str, Standing]]:
     draws = np.random.default_rng(1).random(trust.shape) + (trust == 0)
     survives = draws <= np.maximum(draws.min(axis=1, keepdims=True), 0.5)
 
-    def standing(table: np.ndarray) -> Standing:
-        table, known = np.clip(table, 0, 1), (truth.values, truth.weights)
+    def scores_of(table: np.ndarray) -> RivalScores:
+        table = np.clip(table, 0, 1)
+        known = (truth.values, truth.weights)
         ece = metrics.ece(table if truth.columns is None else table[:, 1], *known, bins=bins)
-        return Standing(metrics.accuracy(table, *known), metrics.log_loss(table, *known), ece)
+        return RivalScores(metrics.accuracy(table, *known), metrics.log_loss(table, *known), ece)
 
-    best, tables = int(np.argmin([standing(table).log_loss for table in alone])), {}
+    best = int(np.argmin([scores_of(table).log_loss for table in alone]))
+    tables = {}
     for name, keep in (("recorded", trust > 0), ("dropped", survives & (trust > 0))):
         quality = (trust * keep)[truth.rows]
         if truth.columns is not None:
@@ -90,7 +94,7 @@ def head_to_head(trial: Trial, bins: int) -> dict[str, dict[str, Standing]]:
         fused = {
             "best single signal": np.where(quality[:, best, None] > 0, alone[best], prior),
             **{rival: fuse(alone, quality, prior) for rival, fuse in RIVALS.items()},
-            "edgefuse": truth.table(trial.with_only(keep, early_exit=False).probabilities),
+            "edgefuse": truth.table(replayer.with_only(keep, early_exit=False).probabilities),
         }
-        tables[name] = {rule: standing(table) for rule, table in fused.items()}
+        tables[name] = {rule: scores_of(table) for rule, table in fused.items()}
     return tables

@@ -47,7 +47,8 @@ def score(
     mass, claims, hits = binned.sums
     gaps = np.abs(claims - hits)
     with np.errstate(all="ignore"):
-        eces, mces = gaps.sum(axis=1) / mass.sum(axis=1), np.fmax.reduce(gaps / mass, axis=1)
+        eces = gaps.sum(axis=1) / mass.sum(axis=1)
+        mces = np.fmax.reduce(gaps / mass, axis=1)
     intervals = {"ece": resampler.interval(eces, 0, 1), "mce": resampler.interval(mces, 0, 1)}
     accuracy, intervals["accuracy"] = resampler.rate(right)
     log_loss, intervals["log_loss"] = resampler.mean(metrics.row_log_loss(table, values), 0)
@@ -91,7 +92,8 @@ class _Bins:
         cls, claims: np.ndarray, hits: np.ndarray, resampler: Resampler, bins: int, equal_mass: bool
     ) -> _Bins:
         edges, index = metrics.bin_rows(claims, bins, equal_mass)
-        counts, squares = np.bincount(index), np.bincount(index, resampler.weights**2)
+        counts = np.bincount(index)
+        squares = np.bincount(index, resampler.weights**2)
         sums = np.array([resampler.sums(x, index, bins) for x in (1, claims, hits)])
         full = np.flatnonzero(squares)
         return cls(edges[full], edges[full + 1], counts[full], squares[full], sums[..., full])
@@ -114,21 +116,25 @@ class _Bins:
                 if is_enough.all() and hits[0] / mass[0] <= hits[1] / mass[1]:
                     break
                 del cuts[-2]
-        starts, ends = cuts[:-1], np.array(cuts[1:]) - 1
+        starts = cuts[:-1]
+        ends = np.array(cuts[1:]) - 1
         joined = (np.add.reduceat(x, starts, -1) for x in (self.counts, self.squares, self.sums))
         return _Bins(self.lows[starts], self.highs[ends], *joined)
 
     def ece_by_chance(self) -> np.ndarray:
         """Return the ECE (draws,) that these claims would score if they were exactly right."""
-        (mass, claims, _), squares = self.sums[:, 0], self.squares
-        sizes, claimed = np.rint(mass**2 / squares).astype(int), np.minimum(claims / mass, 1)
+        (mass, claims, _) = self.sums[:, 0]
+        squares = self.squares
+        sizes = np.rint(mass**2 / squares).astype(int)
+        claimed = np.minimum(claims / mass, 1)
         observed = np.random.default_rng(0).binomial(sizes, claimed, (N_DRAWS, len(sizes))) / sizes
         return np.abs(observed - claimed) @ mass / mass.sum()
 
     def bars(self, resampler: Resampler, heaviest: float = 0.0) -> list[Bin]:
         mass, claims, hits = self.sums
         with np.errstate(all="ignore"):
-            claimed, observed = np.minimum(claims[0] / mass[0], 1), np.minimum(hits / mass, 1)
+            claimed = np.minimum(claims[0] / mass[0], 1)
+            observed = np.minimum(hits / mass, 1)
         sizes = mass[0] ** 2 / np.maximum(self.squares, mass[0] * heaviest)
         intervals = map(resampler.rate_interval, observed.T, sizes)
         columns = (self.lows, self.highs, self.counts, claimed, observed[0])
@@ -137,7 +143,8 @@ class _Bins:
 
 def class_scores(answers: Answers, n_classes: int, bins: int) -> list[ClassScores]:
     """Score each class against the rest."""
-    truth, weights = answers.truth, answers.truth.weights
+    truth = answers.truth
+    weights = answers.truth.weights
     labels = answers.classes
 
     def shares(classes: np.ndarray, values: np.ndarray) -> list[float | None]:

@@ -16,15 +16,15 @@ _MISTAKES = ("wrong_rows", "acted_wrongly", "escaped")
 
 
 def tally(answers: Answers, batch: Batch, interest: list[int]) -> Tally:
-    """Count up some of a batch's answers. With several labels and no `interest`, all are cases."""
+    """Count up some of a batch's answers. With several labels and no `interest`, all count."""
     truth = answers.truth
     resampler = truth.resampler
     rows, starts = np.unique(truth.rows, return_index=True)
     by_row = resampler.take(starts)
-    is_case = np.isin(truth.classes, interest)
+    is_positive = np.isin(truth.classes, interest)
     if truth.columns is not None:
         by_row = replace(by_row, weights=truth.row_weights[rows])
-        is_case = is_case if interest else truth.classes >= 0
+        is_positive = is_positive if interest else truth.classes >= 0
     rates = {
         "accuracy": resampler.rate(answers.right),
         "acted": resampler.rate(answers.acted),
@@ -32,10 +32,10 @@ def tally(answers: Answers, batch: Batch, interest: list[int]) -> Tally:
         "to_person": by_row.rate(batch.actions[rows] != "act"),
         "wrong_rows": by_row.rate(np.logical_or.reduceat(answers.acted_wrongly, starts)),
     }
-    if is_case.any():
+    if is_positive.any():
         is_flagged = np.isin(answers.classes, interest)
-        rates["escaped"] = resampler.rate(answers.misdirected & ~is_flagged, is_case)
-        rates["unlabelled"] = resampler.rate(~(answers.right | is_flagged), is_case)
+        rates["escaped"] = resampler.rate(answers.misdirected & ~is_flagged, is_positive)
+        rates["unlabelled"] = resampler.rate(~(answers.right | is_flagged), is_positive)
     values = {name: rate for name, (rate, _) in rates.items()}
     return Tally(
         n_rows=len(rows),

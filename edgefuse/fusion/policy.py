@@ -61,7 +61,7 @@ class Policy:
             self.is_normal = np.array(config.classes) == rule.spec.normal
 
         signals = config.signals.values()
-        self._is_evidence = np.array([not s.context and not s.traits.is_memory for s in signals])
+        self._is_evidence = np.array([s.is_evidence for s in signals])
         self._quality = np.array([s.quality for s in signals], np.float32) * self._is_evidence
         sees_head = fuser.sees if config.multi_label else True
         self._sees_head = (sees_head & self._is_evidence[:, None]).astype(np.float32)

@@ -19,7 +19,7 @@ from edgefuse.profiling.thermal import Thermal, read_thermal, summarise_thermal
 
 _MODELS = {"onnx": "accel_stats.onnx", "tflite": "gyro_net.tflite"}
 _NEED_A_LIBRARY = ("plugin", "delegate", "xnnpack")
-# A place with one of these reasons is there, so installing it would mend nothing.
+# A place with one of these reasons is there, so installing it would fix nothing.
 _PRESENT = (" took ", "reference outputs", "DLA", "trial input")
 
 

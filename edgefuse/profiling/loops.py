@@ -24,12 +24,13 @@ from edgefuse.runtime.scheduler import RowRunner, Scheduler
 from edgefuse.runtime.signals import Signal
 
 MOST_ROWS = 500
-_SYNTHETIC_ROWS, _PREPARED_ROWS = 8, 16  # a prepared row may hold a whole decoded picture
+_SYNTHETIC_ROWS = 8
+_PREPARED_ROWS = 16  # a prepared row may hold a whole decoded picture
 _FRAME_SHAPE = (480, 640, 3)
 Readings = dict[str, Any]
 
 
-class Loop(NamedTuple):
+class Workload(NamedTuple):
     """One thing to time. With `shares`, its model's run is timed under that other name."""
 
     call: Callable[[Any], object]
@@ -38,7 +39,7 @@ class Loop(NamedTuple):
     shares: str | None = None
 
 
-def signal_loops(runtime: Runtime, rows: Sequence[Readings]) -> dict[str, Loop]:
+def signal_loops(runtime: Runtime, rows: Sequence[Readings]) -> dict[str, Workload]:
     """Return a loop for each signal and each `SIGNAL.crop`. Each model runs in only one."""
     loops = {}
     for signal in runtime.signals:
@@ -49,7 +50,7 @@ def signal_loops(runtime: Runtime, rows: Sequence[Readings]) -> dict[str, Loop]:
     return loops
 
 
-def fusion_loop(runtime: Runtime, rows: Sequence[Readings]) -> Loop:
+def fusion_loop(runtime: Runtime, rows: Sequence[Readings]) -> Workload:
     """Return the step from the signals' outputs to a decision."""
     config = runtime.artifact.config
     metadata = RowMetadata.read({}, 1, config, runtime.site, runtime.task)
@@ -58,21 +59,25 @@ def fusion_loop(runtime: Runtime, rows: Sequence[Readings]) -> Loop:
         columns = {name: [reading] for name, reading in readings.items()}
         runner = RowRunner(Scheduler(parallel=False), readings, None, {})
         blocks.append(Collector.of(runtime.signals, config, columns, metadata, runner).fetch_all())
-    return Loop(lambda outputs: replay(runtime.scopes, outputs, metadata, False, False), blocks)
+    return Workload(lambda outputs: replay(runtime.scopes, outputs, metadata, False, False), blocks)
 
 
-def decision_loop(runtime: Runtime, rows: Sequence[Readings]) -> Loop:
-    return Loop(runtime.decide, rows, list(runtime.placements.values()))
+def decision_loop(runtime: Runtime, rows: Sequence[Readings]) -> Workload:
+    return Workload(runtime.decide, rows, list(runtime.placements.values()))
 
 
 def read_rows(runtime: Runtime, data: Any) -> tuple[str, list[Readings], tuple[str, ...]]:
     """Return the data's name, rows of readings, and the readings that had to be made up."""
     if data is None:
-        source, columns, n_rows = "synthetic", {}, _SYNTHETIC_ROWS
+        source = "synthetic"
+        columns = {}
+        n_rows = _SYNTHETIC_ROWS
     elif (block := next(read_blocks(data, runtime.artifact.config, MOST_ROWS), None)) is None:
         raise DataError("the data to profile on has no rows.")
     else:
-        source, columns, n_rows = Path(block.source).name, block.columns, block.n_rows
+        source = Path(block.source).name
+        columns = block.columns
+        n_rows = block.n_rows
     rows = [{name: column[i] for name, column in columns.items()} for i in range(n_rows)]
     made_up: dict[str, None] = {}
     for signal in runtime.signals:
@@ -90,20 +95,23 @@ def _view(signal: Signal, output: Any) -> object:
     return signal.view([output.scores if isinstance(output, Found) else output])
 
 
-def _node_loop(name: str, node: Node, view: Callable[[Any], Any], rows: Sequence[Readings]) -> Loop:
-    rows, model = [row for row in rows if not node.refusal(row)], node.model
+def _node_loop(
+    name: str, node: Node, view: Callable[[Any], Any], rows: Sequence[Readings]
+) -> Workload:
+    rows = [row for row in rows if not node.refusal(row)]
+    model = node.model
     if node.name != name:
         results = (node.run(row, {}) for row in rows[:_PREPARED_ROWS])
         if outputs := [output for output, *_ in results if output is not None]:
-            return Loop(view, outputs, (), node.name)
-        return Loop(bool, [None], (), node.name)
+            return Workload(view, outputs, (), node.name)
+        return Workload(bool, [None], (), node.name)
 
     def run(row: tuple[Readings, Shared]) -> object:
         output, reason, _ = node.run(row[0], dict(row[1]))
         return reason if output is None else view(output)
 
     if model is None or node.detector is None:
-        return Loop(run, [(row, {}) for row in rows], [model.placement] if model else ())
+        return Workload(run, [(row, {}) for row in rows], [model.placement] if model else ())
     found: list[tuple[Readings, Shared]] = []
     for row in rows:
         shared: Shared = {}
@@ -113,14 +121,16 @@ def _node_loop(name: str, node: Node, view: Callable[[Any], Any], rows: Sequence
         if len(found) == _PREPARED_ROWS:
             break
     if found:
-        return Loop(run, found, [model.placement])
+        return Workload(run, found, [model.placement])
     crop = model.synthetic_readings(0)  # or a model that never ran would look free
-    return Loop(lambda x: view(model.run(model.prepare(x))), [crop], [model.placement])
+    return Workload(lambda x: view(model.run(model.prepare(x))), [crop], [model.placement])
 
 
 def _synthetic(runtime: Runtime, signal: Signal, seed: int) -> Readings:
-    spec, signal_map = signal.spec, runtime.artifact.fuser.maps[signal.index]
-    (low, high), rng = spec.range or (-np.inf, np.inf), np.random.default_rng(seed)
+    spec = signal.spec
+    signal_map = runtime.artifact.fuser.maps[signal.index]
+    (low, high) = spec.range or (-np.inf, np.inf)
+    rng = np.random.default_rng(seed)
     if signal.model is not None:
         found = signal.model.synthetic_readings(seed)
         for name, needs in runtime.media.items():

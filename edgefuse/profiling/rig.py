@@ -13,7 +13,7 @@ import numpy as np
 
 from edgefuse.errors import ConfigError
 from edgefuse.profiling.energy import add_energy
-from edgefuse.profiling.loops import Loop
+from edgefuse.profiling.loops import Workload
 from edgefuse.profiling.meters import find_meters
 from edgefuse.profiling.result import Cost, Latency
 from edgefuse.profiling.sampling import MIN_PERIODS, Power, Window
@@ -46,7 +46,7 @@ class Rig:
             seconds=self.seconds, watts_per_core=self.watts_per_core, shunt_ohms=self.shunt_ohms
         )
         self.meters, self.checks = find_meters(self.root, self.shunt_ohms)
-        self.thermal: list[ThermalState] = []  # every look at the board so far
+        self.thermal: list[ThermalState] = []  # every state read so far
         needs_s = [max(_METERED_S, (MIN_PERIODS + 1) * meter.period_s) for meter in self.meters]
         self._window_s = self.seconds or max(needs_s, default=_PLAIN_S)
         self._longest_s = max(self._window_s, _LONGEST_S)
@@ -64,7 +64,7 @@ class Rig:
         self.thermal += window.thermal
         return window.power
 
-    def measure(self, loop: Loop, enough: int = ENOUGH_CALLS) -> Cost:
+    def measure(self, loop: Workload, enough: int = ENOUGH_CALLS) -> Cost:
         """Time a loop on each of its inputs in turn, round and round, and at least once."""
         clock = time.perf_counter
         inputs = itertools.cycle(loop.inputs)

@@ -35,19 +35,19 @@ def profile_runtime(
     progress("measuring memory", 1)
     notes = _notes(runtime, made_up, costs) + add_memory(runtime, signals, fusion, decision)
     return Profile(
-        name,
-        runtime.artifact.id,
-        detect_board(rig.root),
-        library_versions(),
-        source,
-        made_up,
-        signals,
-        fusion,
-        decision,
-        summarise_thermal(rig.thermal),
-        idle,
-        tuple(rig.checks),
-        tuple(notes),
+        artifact=name,
+        artifact_id=runtime.artifact.id,
+        board=detect_board(rig.root),
+        runtimes=library_versions(),
+        inputs=source,
+        synthetic=made_up,
+        signals=signals,
+        fusion=fusion,
+        decision=decision,
+        thermal=summarise_thermal(rig.thermal),
+        idle=idle,
+        meters=tuple(rig.checks),
+        notes=tuple(notes),
     )
 
 

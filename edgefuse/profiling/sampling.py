@@ -1,4 +1,4 @@
-"""Watching the meters and thermometers from other threads while something runs."""
+"""Reading the meters and thermometers from other threads while something runs."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ class Trace:
 
     def power(self, start_s: float, end_s: float) -> Power:
         """Return the mean power between two moments on the `perf_counter` clock."""
-        meter, failed = self.meter, len(self.errors)
+        meter = self.meter
+        failed = len(self.errors)
         # For one period, the meter still shows what came before the window.
         kept = [(t, value) for t, value in self.readings if start_s + meter.period_s <= t <= end_s]
         values = [value for _, value in kept]
@@ -76,26 +77,26 @@ class Trace:
 class Window:
     """A `with` block over which power, temperature and CPU time are recorded.
 
-    Afterwards `power` holds each meter's result by name, `thermal` the looks at the board, and
-    `cpu_s` the CPU time of the whole process, less what the watching cost.
+    Afterwards `power` holds each meter's result by name, `thermal` the board's states, and
+    `cpu_s` the CPU time of the whole process, less what the reading cost.
     """
 
     def __init__(self, meters: Sequence[Meter], root: Path) -> None:
         self._root = root
         self._traces = [Trace(meter) for meter in meters]
         self._stop = threading.Event()
-        self._watching_s: list[float] = []
+        self._reading_s: list[float] = []
         self.thermal: list[ThermalState] = []
         # A thread each, so that a slow meter does not hold up the others. Counters are read
         # more often, since the moments of their steps set the error.
         jobs = [(t.take, t.meter.period_s / (4 if t.meter.counter else 2)) for t in self._traces]
         self._threads = [
             threading.Thread(target=self._repeat, args=job, daemon=True)
-            for job in (*jobs, (self._look, _THERMAL_PERIOD_S))
+            for job in (*jobs, (self._read_thermal, _THERMAL_PERIOD_S))
         ]
 
     def __enter__(self) -> Window:
-        self._look()
+        self._read_thermal()
         self._start_cpu_s = time.process_time()
         for thread in self._threads:
             thread.start()
@@ -107,15 +108,15 @@ class Window:
         self._stop.set()
         for thread in self._threads:
             thread.join()
-        self.cpu_s = max(0.0, time.process_time() - self._start_cpu_s - sum(self._watching_s))
+        self.cpu_s = max(0.0, time.process_time() - self._start_cpu_s - sum(self._reading_s))
         self.seconds = end_s - self.start_s
         self.power = {t.meter.name: t.power(self.start_s, end_s) for t in self._traces}
-        self._look()
+        self._read_thermal()
 
-    def _look(self) -> None:
+    def _read_thermal(self) -> None:
         self.thermal.append(read_thermal(self._root))
 
     def _repeat(self, job: Callable[[], None], interval_s: float) -> None:
         while not self._stop.wait(interval_s):
             job()
-        self._watching_s.append(time.thread_time())
+        self._reading_s.append(time.thread_time())

@@ -1,4 +1,4 @@
-"""Runs the example on every place and meter of this board, for a file that can be shared."""
+"""Runs the example on every back end and meter of this board, for a file that can be shared."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from edgefuse.artifact import Artifact
 from edgefuse.artifact.source import model_format
 from edgefuse.config.schema import to_plain
+from edgefuse.data import read_data
 from edgefuse.errors import EdgefuseError, ModelError
 from edgefuse.fitting.pipeline import fit
 from edgefuse.profiling.children import in_children
@@ -22,7 +23,7 @@ from edgefuse.profiling.rig import Rig
 from edgefuse.runtime import Runtime
 from edgefuse.runtime.models import Overrides
 
-_EVERY_NTH_ROW = 6  # about 100 rows, which an emulated device can bear
+_SOME_ROWS = np.s_[::6]  # about 100, which an emulated device can bear
 # On a sound CPU the example is right on 91% of rows, and on 86% with either runtime alone.
 _LEAST_RIGHT = 0.75
 _LEAST_AGREEMENT = 0.95
@@ -33,7 +34,7 @@ _USERS_NAMES = re.compile(r"'[^']*'|\S+\.(onnx|tflite|lite|hef)\b")
 
 @dataclass
 class TestResult:
-    """The example, decided in one place or watched by one meter."""
+    """The example, decided in one place or measured by one meter."""
 
     name: str
     passed: bool
@@ -75,12 +76,9 @@ def self_test(diagnosis: Diagnosis, rig: Rig) -> SelfTest:
     except ModelError as error:
         return SelfTest(diagnosis, [TestResult("cpu", False, str(error))], [])
     artifact = fit(config, EXAMPLE / "fit.npz")
-    with np.load(EXAMPLE / "test.npz") as data:
-        rows = [
-            dict(zip(config.readings, values, strict=True))
-            for values in zip(*map(data.get, config.readings), strict=True)
-        ][::_EVERY_NTH_ROW]
-        truth = data["label"][::_EVERY_NTH_ROW]
+    data = read_data(EXAMPLE / "test.npz", config, labelled=True).take(_SOME_ROWS)
+    rows = data.rows(())
+    truth = np.array(config.classes)[data.labels]
     with Runtime(artifact, Overrides()) as runtime:
         on_cpu = _labels(runtime, rows)
         meters = _try_meters(runtime, rows, rig)

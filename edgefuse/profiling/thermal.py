@@ -23,7 +23,7 @@ _EVENT_COUNTS = {
 
 @dataclass(frozen=True)
 class ThermalState:
-    """One look at the board."""
+    """The board at one moment."""
 
     zones_c: dict[str, float]
     throttling: list[str] | None  # conditions that hold now; None if the board does not say
@@ -67,7 +67,8 @@ def read_thermal(root: Path = ROOT) -> ThermalState:
     if any(optional_int(f / "in0_lcrit_alarm") for f in hwmon_folders(root, "rpi_volt")):
         now["undervoltage"] = True
     for folder in root.glob("sys/class/thermal/cooling_device*"):
-        kind, state = optional_text(folder / "type"), optional_int(folder / "cur_state")
+        kind = optional_text(folder / "type")
+        state = optional_int(folder / "cur_state")
         if state is not None and any(part in kind for part in _CLOCK_LIMITERS):
             now[f"{kind} limited"] = state > 0
     for condition, pattern in _EVENT_COUNTS.items():
@@ -78,7 +79,7 @@ def read_thermal(root: Path = ROOT) -> ThermalState:
 
 
 def summarise_thermal(states: Sequence[ThermalState]) -> Thermal:
-    """Sum up the looks taken before, during and after a run."""
+    """Sum up the states read before, during and after a run."""
     first, last = states[0], states[-1]
     # Sorted, so that each zone's highest reading is the one kept.
     peaks = dict(sorted(zone for state in states for zone in state.zones_c.items()))
@@ -100,7 +101,8 @@ def _zones_c(root: Path) -> dict[str, float]:
     sensors += [(f / "name", f / "temp1_input") for f in hwmon_folders(root, "k10temp")]  # AMD
     zones = []
     for name_file, value_file in sensors:
-        name, millidegrees = optional_text(name_file), optional_int(value_file)
+        name = optional_text(name_file)
+        millidegrees = optional_int(value_file)
         # An offline zone reads -256 °C, and a Jetson's PMIC zone is a constant.
         if millidegrees is not None and millidegrees > -100_000 and "pmic" not in name.lower():
             zones.append((name, millidegrees / 1000))

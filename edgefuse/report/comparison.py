@@ -7,10 +7,11 @@ from typing import Any
 
 from edgefuse.evaluation.compare import Change, Changes, Comparison
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
-from edgefuse.report.page import Level, Picture, Report
-from edgefuse.report.tables import Table, number, percent, ranged
+from edgefuse.report.page import FigureSection, Level, Report
+from edgefuse.report.tables import TextTable, number, percent, ranged
 
-_MOST_ROWS, _MOST_REGRESSIONS = 20, 6
+_MOST_ROWS = 20
+_MOST_REGRESSIONS = 6
 _MEASURES = {
     "log_loss": ("Log loss", ".4f"),
     "accuracy": ("Right", ".1%"),
@@ -26,7 +27,8 @@ class ComparisonReport(Report, Comparison):
 
     @property
     def verdict(self) -> list[str]:
-        loss, n_rows = self.overall.log_loss, self.overall.n_rows
+        loss = self.overall.log_loss
+        n_rows = self.overall.n_rows
         figures = f"log loss goes from {loss.old:.3g} to {loss.new:.3g}"
         if self.worse:
             lines = [f"The new artifact is clearly worse: {self.regressions[0]}."]
@@ -35,7 +37,8 @@ class ComparisonReport(Report, Comparison):
             lines = [f"The new artifact is clearly better: {figures}."]
         else:
             lines = [f"These rows show no clear gain or harm: {figures}."]
-        acted, wrong = self.overall.acted, self.overall.acted_wrongly
+        acted = self.overall.acted
+        wrong = self.overall.acted_wrongly
         actions = (
             f"The action changes on {self.n_changed:,} of {n_rows:,} rows. The share acted on goes "
             f"from {percent(acted.old)} to {percent(acted.new)}, and the share wrongly acted on "
@@ -53,7 +56,7 @@ class ComparisonReport(Report, Comparison):
             self.verdict,
         )
 
-    def sections(self) -> list[Table | Picture]:
+    def sections(self) -> list[TextTable | FigureSection]:
         overall = [
             [name, number(c.old, form), number(c.new, form), _difference(c, form)]
             for key, (name, form) in _MEASURES.items()
@@ -69,11 +72,13 @@ class ComparisonReport(Report, Comparison):
         )
         shown = f"New mistakes first. --json lists {len(self.changed):,}."
         return [
-            Table("Overall", ["Measure", "Old", "New", "Change"], overall, note),
-            Picture("Where it gains and loses", [self._figure], "Lines are 95% intervals."),
+            TextTable("Overall", ["Measure", "Old", "New", "Change"], overall, note),
+            FigureSection("Where it gains and loses", [self._figure], "Lines are 95% intervals."),
             _part_table("site", self.sites),
             _part_table("class", self.classes),
-            Table("Actions that changed", ["Where", "True class", "Old", "New"], changed, shown, 4),
+            TextTable(
+                "Actions that changed", ["Where", "True class", "Old", "New"], changed, shown, 4
+            ),
         ]
 
     def _figure(self) -> Any:
@@ -98,7 +103,7 @@ def _worst(parts: dict[str, Changes]) -> dict[str, Changes]:
     return {name: changes for name, changes in parts.items() if name in worst}
 
 
-def _part_table(kind: str, parts: dict[str, Changes]) -> Table:
+def _part_table(kind: str, parts: dict[str, Changes]) -> TextTable:
     shown = _worst(parts)
     keys = [
         key for key in _MEASURES if key != "error" and any(getattr(c, key) for c in shown.values())
@@ -107,9 +112,11 @@ def _part_table(kind: str, parts: dict[str, Changes]) -> Table:
         [name, f"{c.n_rows:,}", *(_difference(getattr(c, key), _MEASURES[key][1]) for key in keys)]
         for name, c in shown.items()
     ]
-    note = f"The {_MOST_ROWS} that fare worst; --json gives more." * (len(parts) > _MOST_ROWS)
+    note = (
+        f"The {_MOST_ROWS} that fare worst; --json gives more." if len(parts) > _MOST_ROWS else ""
+    )
     headings = [kind.title(), "Rows", *(_MEASURES[key][0] for key in keys)]
-    return Table(f"Changes by {kind}", headings, rows, note)
+    return TextTable(f"Changes by {kind}", headings, rows, note)
 
 
 def _difference(change: Change, form: str) -> str:

@@ -10,10 +10,12 @@ import numpy as np
 
 from edgefuse.evaluation.result import Bin, Detection, Evaluation, Scores
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
-from edgefuse.report.tables import Table, percent
+from edgefuse.report.tables import TextTable, percent
 from edgefuse.report.verdict import positive_name
 
-_BAR_WIDTH, _MOST_SIGNALS, _SIDE_IN = 30, 15, 3.4
+_BAR_WIDTH = 30
+_MOST_SIGNALS = 15
+_SIDE_IN = 3.4
 _LIMITS = (-2, 102)  # of an axis in percent
 _Panel = tuple[str, Scores | None, Scores]
 
@@ -22,7 +24,7 @@ def reliability_panels(result: Evaluation) -> list[_Panel]:
     """Return the fusion, then each signal: its name, and its scores before and after."""
     each = [(name, s.raw, s.calibrated) for name, s in result.signals.items() if s.calibrated]
     together = ("All signals together", result.uncalibrated, result.fused)
-    return [together, *each[: _MOST_SIGNALS * (len(result.signals) > 1)]]
+    return [together, *each[:_MOST_SIGNALS]] if len(result.signals) > 1 else [together]
 
 
 def reliability_figure(result: Evaluation, panels: Sequence[_Panel]) -> Any:
@@ -37,10 +39,11 @@ def reliability_figure(result: Evaluation, panels: Sequence[_Panel]) -> Any:
             points(axes, before.curve, ORANGE, "uncalibrated", has_bars=False)
         points(axes, after.curve, BLUE, "calibrated")
         axes.set_title(name[:34], parse_math=False)
-        axes.set(xlabel="Confidence claimed (%)", ylabel="Observed accuracy (%)")
-        if result.is_binary:
-            axes.set_xlabel(f"Probability of {positive_name(result)[:20]} (%)", parse_math=False)
-            axes.set_ylabel("Observed share (%)")
+        claimed = (
+            f"Probability of {positive_name(result)[:20]}" if result.is_binary else "Confidence"
+        )
+        axes.set_xlabel(f"{claimed} (%)", parse_math=False)
+        axes.set_ylabel("Observed (%)")
         axes.legend()
     return figure
 
@@ -66,7 +69,8 @@ def detection_figure(name: str, found: Detection) -> Any:
 
 def threshold_figure(result: Evaluation) -> Any:
     """Error among the rows acted on, against their share, as the threshold falls."""
-    figure, actions = new_figure(_SIDE_IN, _SIDE_IN), result.actions
+    figure = new_figure(_SIDE_IN, _SIDE_IN)
+    actions = result.actions
     axes = figure.add_subplot()
     _, shares, errors = 100 * np.array(actions.curve).reshape(-1, 3).T
     # The best that any threshold acting on as many rows gives, so that the line only rises.
@@ -85,7 +89,7 @@ def threshold_figure(result: Evaluation) -> Any:
     return figure
 
 
-def text_diagram(title: str, scores: Scores) -> Table:
+def text_diagram(title: str, scores: Scores) -> TextTable:
     """Return a reliability diagram in text."""
     rows = []
     for b in scores.curve:
@@ -93,7 +97,8 @@ def text_diagram(title: str, scores: Scores) -> Table:
             round(x * _BAR_WIDTH) for x in (*b.interval, b.observed, b.claimed)
         )
         bar = ["-" if low <= i <= high else " " for i in range(_BAR_WIDTH + 1)]
-        bar[claimed], bar[observed] = "|", "+" if observed == claimed else "o"
+        bar[claimed] = "|"
+        bar[observed] = "+" if observed == claimed else "o"
         rows.append(
             [
                 f"{b.low:.0%}-{b.high:.0%}",
@@ -104,7 +109,7 @@ def text_diagram(title: str, scores: Scores) -> Table:
             ]
         )
     note = "| claimed, o observed, + both, --- the 95% interval of observed."
-    return Table(
+    return TextTable(
         title, ["Band", "Rows", "Claimed", "Observed", f"0%{'100%':>{_BAR_WIDTH + 1}}"], rows, note
     )
 

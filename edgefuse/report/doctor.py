@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from edgefuse.report.tables import Table
+from edgefuse.report.tables import TextTable
 
 if TYPE_CHECKING:
     from edgefuse.profiling.doctor import Diagnosis
@@ -14,7 +14,7 @@ _WORKS = {True: "yes", None: "untried", False: "no"}
 _DETAIL = "Detail, and how to fix it"
 
 
-def diagnosis_tables(found: Diagnosis) -> list[Table]:
+def diagnosis_tables(found: Diagnosis) -> list[TextTable]:
     devices = sorted(found.devices, key=lambda d: list(_WORKS).index(d.works))
     places = [
         [d.place, d.model or f"({d.format} example)", _WORKS[d.works], _told(d.detail, d.fix)]
@@ -25,21 +25,21 @@ def diagnosis_tables(found: Diagnosis) -> list[Table]:
         for m in found.meters
     ]
     return [
-        Table("Back ends", ["Back end", "Model", "Works", _DETAIL], places, n_names=4),
-        Table("Power meters", ["Meter", "State", _DETAIL], meters, n_names=3),
+        TextTable("Back ends", ["Back end", "Model", "Works", _DETAIL], places, n_names=4),
+        TextTable("Power meters", ["Meter", "State", _DETAIL], meters, n_names=3),
     ]
 
 
-def self_test_table(tested: SelfTest, path: str) -> Table:
+def self_test_table(tested: SelfTest, path: str) -> TextTable:
     rows = [
-        [trial.name, "passed" if trial.passed else "FAILED", trial.detail]
-        for trial in tested.places + tested.meters
+        [result.name, "passed" if result.passed else "FAILED", result.detail]
+        for result in tested.places + tested.meters
     ]
     note = (
         f"The self-test {'passed' if tested.passed else 'FAILED'}. Wrote {path}, to attach to a "
         "report: it holds no user or host name, folder, serial number or reading."
     )
-    return Table("Self-test", ["Back end or meter", "Result", "Detail"], rows, note, n_names=3)
+    return TextTable("Self-test", ["Back end or meter", "Result", "Detail"], rows, note, n_names=3)
 
 
 def _told(detail: str, fix: str | None) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 from edgefuse.evaluation.result import Evaluation
 from edgefuse.report import diagrams, outcomes, scores, summary
-from edgefuse.report.page import Card, Level, Picture, Report
-from edgefuse.report.tables import Table
+from edgefuse.report.page import Card, FigureSection, Level, Report
+from edgefuse.report.tables import TextTable
 from edgefuse.report.verdict import findings
 
 
@@ -36,20 +36,19 @@ class EvaluationReport(Report, Evaluation):
     def cards(self) -> list[Card]:
         return summary.cards(self)
 
-    def sections(self) -> list[Table | Picture]:
+    def sections(self) -> list[TextTable | FigureSection]:
         stages = (("before", self.uncalibrated), ("after", self.fused))
+        fused, *_ = diagrams.reliability_panels(self)
         return [
             outcomes.limit_table(self),
             outcomes.part_table("site", self.sites),
             outcomes.part_table("task", self.tasks),
             outcomes.sensor_table(self),
             *outcomes.detection_tables(self),
-            Picture(
+            FigureSection(
                 "Does 90% mean 90%?",
                 [
-                    partial(
-                        diagrams.reliability_figure, self, diagrams.reliability_panels(self)[:1]
-                    ),
+                    partial(diagrams.reliability_figure, self, [fused]),
                     partial(diagrams.threshold_figure, self),
                 ],
                 "It does where the dots lie on the dashed line. Larger dots hold more rows, and "
@@ -62,11 +61,11 @@ class EvaluationReport(Report, Evaluation):
             self._sources(),
         ]
 
-    def details(self) -> list[Table | Picture]:
+    def details(self) -> list[TextTable | FigureSection]:
         return [
             scores.class_table(self),
             scores.threshold_table(self),
-            Picture(
+            FigureSection(
                 "Finding more, against false alarms",
                 [
                     partial(diagrams.detection_figure, *item)
@@ -76,7 +75,7 @@ class EvaluationReport(Report, Evaluation):
                 "Precision is the best at that recall or more.",
             ),
             scores.change_table(self),
-            Picture(
+            FigureSection(
                 "Each signal alone",
                 [
                     partial(diagrams.reliability_figure, self, [panel])
@@ -90,7 +89,7 @@ class EvaluationReport(Report, Evaluation):
     def _figure(self) -> Any:
         return diagrams.reliability_figure(self, diagrams.reliability_panels(self))
 
-    def _sources(self) -> Table:
+    def _sources(self) -> TextTable:
         unit = "rows" if self.n_groups is None else f"{self.n_groups:,} groups"
         rows = [
             ["Data", f"{self.data}, {self.fused.n_rows:,} rows"],
@@ -99,4 +98,4 @@ class EvaluationReport(Report, Evaluation):
             ["Artifact", f"{self.artifact_id}, fitted on {self.fitted_on}"],
             *([name, f"SHA-256 {digest}"] for name, digest in self.models.items()),
         ]
-        return Table("Where this came from", ["", ""], rows, n_names=2)
+        return TextTable("Where this came from", ["", ""], rows, n_names=2)

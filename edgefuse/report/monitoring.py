@@ -13,8 +13,8 @@ from edgefuse.evaluation.result import Bin
 from edgefuse.field.monitor.examine import NO_NAME, Band, Health, Monitoring
 from edgefuse.report.diagrams import diagonal, points
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
-from edgefuse.report.page import Level, Picture, Report
-from edgefuse.report.tables import Table, number, percent
+from edgefuse.report.page import FigureSection, Level, Report
+from edgefuse.report.tables import TextTable, number, percent
 
 _HEADINGS = ["Labels", "Claimed", "Observed", "Gap"]
 _COUNTS = ("decisions", "checked", "volunteered", "volunteered_wrong", "unchallenged", "no_outcome")
@@ -26,11 +26,13 @@ class MonitoringReport(Report, Monitoring):
     def heading(self) -> tuple[str, Level, list[str]]:
         return "Calibration in the field", "bad" if self.needs_attention else "good", findings(self)
 
-    def sections(self) -> list[Table | Picture]:
-        sections: list[Table | Picture] = [overview(self)]
+    def sections(self) -> list[TextTable | FigureSection]:
+        sections: list[TextTable | FigureSection] = [overview(self)]
         for name, site in self.sites.items():
             if site.bands:
-                sections.append(Picture(f"Site {name}", [partial(sites_figure, {name: site})]))
+                sections.append(
+                    FigureSection(f"Site {name}", [partial(sites_figure, {name: site})])
+                )
                 sections += details(name, site)
         return sections
 
@@ -61,7 +63,7 @@ def findings(result: Monitoring) -> list[str]:
     return [*broken, *lines, *warnings]
 
 
-def overview(result: Monitoring) -> Table:
+def overview(result: Monitoring) -> TextTable:
     rows = [
         [name, _state(health), number(health.ece), *(f"{health.counts[key]:,}" for key in _COUNTS)]
         for name, health in _scopes(result)
@@ -71,22 +73,22 @@ def overview(result: Monitoring) -> Table:
         "ECE is the average gap between confidence and accuracy. It uses only the checked "
         "decisions, which are a fair sample; volunteered feedback is not."
     )
-    return Table("Sites", headings, rows, note, n_names=2)
+    return TextTable("Sites", headings, rows, note, n_names=2)
 
 
-def details(site: str, health: Health) -> list[Table]:
+def details(site: str, health: Health) -> list[TextTable]:
     """Return a site's bands for each task, and its record over time."""
     tables = []
     for task, own in health.tasks.items():
         name = _name(site, task)
         bands = [_row(f"{100 * b.low:.0f}-{100 * b.high:.0f}%", b) for b in own.bands]
-        tables.append(Table(f"{name}: by confidence", ["Band", *_HEADINGS], bands))
+        tables.append(TextTable(f"{name}: by confidence", ["Band", *_HEADINGS], bands))
         if len(own.periods) > 1:
             periods = [
                 _row(f"{datetime.fromtimestamp(p.low, timezone.utc):%Y-%m-%d %H:%M}", p)
                 for p in own.periods
             ]
-            tables.append(Table(f"{name}: over time", ["From (UTC)", *_HEADINGS], periods))
+            tables.append(TextTable(f"{name}: over time", ["From (UTC)", *_HEADINGS], periods))
     return tables
 
 

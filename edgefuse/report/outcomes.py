@@ -5,10 +5,11 @@ from __future__ import annotations
 from edgefuse.evaluation.result import Detection, Evaluation, Part, Tally
 from edgefuse.evaluation.sensors import ABSENT, WORKING
 from edgefuse.report.figures import BLUE, ORANGE
-from edgefuse.report.tables import PER_1000, Table, percent, ranged
+from edgefuse.report.tables import PER_1000, TextTable, percent, ranged
 from edgefuse.report.verdict import limits_worst_first
 
-_MOST_CURVES, _MOST_IN_A_MATRIX = 12, 20
+_MOST_CURVES = 12
+_MOST_IN_A_MATRIX = 20
 _FEW_SENSORS = 3
 _ANY = "any of these"
 # How each state of a sensor is put, after its name.
@@ -44,7 +45,7 @@ _TALLIES = {
 }
 
 
-def harm(own: Tally) -> float:
+def worst_rate(own: Tally) -> float:
     """Return the largest share of rows, or of positives, that went wrong with no person asked."""
     return max(own.worst.values())
 
@@ -60,10 +61,10 @@ def curves(result: Evaluation) -> dict[str, Detection]:
     return dict(drawn[:_MOST_CURVES])
 
 
-def limit_table(result: Evaluation) -> Table:
+def limit_table(result: Evaluation) -> TextTable:
     rows = [
         [
-            p.name + f", at {p.site}" * bool(p.site),
+            p.name + (f", at {p.site}" if p.site else ""),
             p.verdict,
             percent(p.limit),
             ranged(p.observed, p.interval),
@@ -74,10 +75,10 @@ def limit_table(result: Evaluation) -> Table:
         "Wrong actions are a share of the actions taken, and misses a share of the class. A limit "
         "is met if the whole range is within it. A site is listed only if it is over the limit."
     )
-    return Table("Your limits", ["Limit on", "Verdict", "Limit", "Here"], rows, note, n_names=2)
+    return TextTable("Your limits", ["Limit on", "Verdict", "Limit", "Here"], rows, note, n_names=2)
 
 
-def detection_tables(result: Evaluation) -> list[Table]:
+def detection_tables(result: Evaluation) -> list[TextTable]:
     """Return what becomes of each class that matters, and how good its label is."""
     each = _detections(result)
     actions = _detection_table("What becomes of the positives", each, _ACTIONS)
@@ -94,26 +95,29 @@ def detection_tables(result: Evaluation) -> list[Table]:
     return [actions, _detection_table("The label alone, whatever the action", each, _LABELS)]
 
 
-def part_table(kind: str, parts: dict[str, Part]) -> Table:
+def part_table(kind: str, parts: dict[str, Part]) -> TextTable:
     rows = [
         [name, f"{p.fused.n_rows:,}", percent(p.outcome.accuracy), *_tally_cells(p.outcome)]
         for name, p in parts.items()
     ]
-    return Table(f"By {kind}", [kind.title(), "Rows", "Answers right", *_TALLIES.values()], rows)
+    return TextTable(
+        f"By {kind}", [kind.title(), "Rows", "Answers right", *_TALLIES.values()], rows
+    )
 
 
-def confusion_table(result: Evaluation) -> Table:
+def confusion_table(result: Evaluation) -> TextTable:
     """Return the whole matrix; with many classes, its largest mistakes."""
     if result.multi_label:
         return _confusion_by_label(result)
-    names, counts = [*result.classes, "(none)"], result.confusion or []
+    names = [*result.classes, "(none)"]
+    counts = result.confusion or []
     if len(counts) > _MOST_IN_A_MATRIX:
         cells = [
             (n, i, j) for i, row in enumerate(counts) for j, n in enumerate(row) if n and i != j
         ]
         worst = sorted(cells, reverse=True)[:_MOST_IN_A_MATRIX]
         rows = [[names[i], names[j], f"{n:,}"] for n, i, j in worst]
-        return Table(
+        return TextTable(
             "The commonest confusions", ["True class", "Labelled", "Rows"], rows, n_names=2
         )
     width = len(counts) + any(row[-1] for row in counts)
@@ -130,21 +134,22 @@ def confusion_table(result: Evaluation) -> Table:
         "For each true class, the number of rows that got each label. A "
         "mistake went to a person unless it is marked as acted on."
     )
-    return Table("Confusion matrix", ["True class", *names[:width]], rows, note, shades=shades)
+    return TextTable("Confusion matrix", ["True class", *names[:width]], rows, note, shades=shades)
 
 
-def _confusion_by_label(result: Evaluation) -> Table:
+def _confusion_by_label(result: Evaluation) -> TextTable:
     rows = []
     for name, d in _detections(result).items():
-        hits, false_flags = d.n_true_positive, d.n_false_positive
+        hits = d.n_true_positive
+        false_flags = d.n_false_positive
         counts = (hits, d.n_positive - hits, false_flags, d.n_negative - false_flags)
         rows.append([name, *(f"{n:,}" for n in counts)])
     headings = ["Class", "Rightly flagged", "Missed", "Wrongly flagged", "Rightly cleared"]
     note = "Counts of these rows, whether they were acted on or went to a person."
-    return Table("Confusion matrix", headings, rows, note)
+    return TextTable("Confusion matrix", headings, rows, note)
 
 
-def mistake_table(result: Evaluation) -> Table:
+def mistake_table(result: Evaluation) -> TextTable:
     rows = []
     for m in result.mistakes:
         mistake = f"{m.true} taken for {m.label}"
@@ -154,7 +159,7 @@ def mistake_table(result: Evaluation) -> Table:
             mistake += f", by {', '.join(m.misled_by)}"
         rows.append(
             [
-                m.row + f", at {m.site}" * bool(m.site),
+                m.row + (f", at {m.site}" if m.site else ""),
                 mistake,
                 f"{m.action} ({percent(m.confidence)} sure)",
             ]
@@ -163,7 +168,7 @@ def mistake_table(result: Evaluation) -> Table:
         "Those acted on come first; then the costliest, the misses and the most confident. Where "
         "only some signals made the mistake, they are named."
     )
-    return Table("The worst mistakes", ["Where", "Mistake", "Action"], rows, note, 2)
+    return TextTable("The worst mistakes", ["Where", "Mistake", "Action"], rows, note, 2)
 
 
 def sensor_states(result: Evaluation) -> dict[str, Tally]:
@@ -175,12 +180,12 @@ def sensor_states(result: Evaluation) -> dict[str, Tally]:
     for name, states in result.sensors.items():
         shown = [state for state in states if state != WORKING]
         if len(result.sensors) > _FEW_SENSORS:
-            shown = [ABSENT, max(shown, key=lambda state: harm(states[state]))]
+            shown = [ABSENT, max(shown, key=lambda state: worst_rate(states[state]))]
         found |= {f"{name} {_STATES[state]}": states[state] for state in shown}
     return found
 
 
-def sensor_table(result: Evaluation) -> Table:
+def sensor_table(result: Evaluation) -> TextTable:
     states = sensor_states(result)
     rows = [
         [name, *_tally_cells(t), _worst(t, "wrong_rows"), _worst(t, "escaped"), percent(t.noticed)]
@@ -193,24 +198,24 @@ def sensor_table(result: Evaluation) -> Table:
         "the worst. A rarer value can do worse still. Detected: the share of rows on which the "
         "sensor was doubted or set aside."
     )
-    note += " Only each sensor's worst fault is shown." * (len(result.sensors) > _FEW_SENSORS)
+    note += (
+        " Only each sensor's worst fault is shown." if len(result.sensors) > _FEW_SENSORS else ""
+    )
     headings = ["Sensors", *_TALLIES.values(), "Wrongly, at worst", "Missed, at worst", "Detected"]
-    return Table("When a sensor is absent, or breaks", headings, rows, note)
+    return TextTable("When a sensor is absent, or breaks", headings, rows, note)
 
 
 def _detections(result: Evaluation) -> dict[str, Detection]:
     """Return the classes of interest, as one and then apart, then any others by their positives."""
-    each = dict(
-        sorted(
-            result.detection.items(), key=lambda x: (x[0] not in result.interest, -x[1].n_positive)
-        )
-    )
+    found = result.detection
+    names = sorted(found, key=lambda name: (name not in result.interest, -found[name].n_positive))
+    each = {name: found[name] for name in names}
     return {_ANY: result.of_interest} | each if result.of_interest and len(each) > 1 else each
 
 
 def _detection_table(
     title: str, each: dict[str, Detection], columns: dict[str, tuple[str, str, str]]
-) -> Table:
+) -> TextTable:
     rows = [
         [
             name,
@@ -221,7 +226,7 @@ def _detection_table(
     ]
     headings = ["Class", "Positives", *(name for name, _, _ in columns.values())]
     note = " ".join(f"{name}: {meaning}." for name, _, meaning in columns.values())
-    return Table(title, headings, rows, note)
+    return TextTable(title, headings, rows, note)
 
 
 def _worst(own: Tally, key: str) -> str:

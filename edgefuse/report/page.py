@@ -15,7 +15,7 @@ from typing import Any, Literal
 from edgefuse.artifact.container import write_by_rename
 from edgefuse.errors import ConfigError, EdgefuseError, import_extra
 from edgefuse.report.figures import figure_bytes
-from edgefuse.report.tables import Table
+from edgefuse.report.tables import TextTable
 from edgefuse.version import __version__
 
 Level = Literal["good", "unsure", "bad", ""]  # green, amber, red, or no judgement
@@ -33,24 +33,24 @@ class Card:
 
 
 @dataclass
-class Picture:
+class FigureSection:
     """Small figures that reflow on a phone, each drawn only if it is shown.
 
-    A terminal shows the tables `in_text` in its place.
+    A terminal shows the tables `in_text` instead.
     """
 
     title: str
     draw: Sequence[Callable[[], Any]]
     note: str = ""
-    in_text: Sequence[Table] = ()
+    in_text: Sequence[TextTable] = ()
 
     def svgs(self) -> list[str]:
         # As an image, an SVG can run nothing, whatever names it holds.
         return [base64.b64encode(figure_bytes(draw(), "svg")).decode() for draw in self.draw]
 
 
-def not_empty(sections: Sequence[Table | Picture]) -> list[Table | Picture]:
-    return [s for s in sections if (s.draw if isinstance(s, Picture) else s.rows)]
+def not_empty(sections: Sequence[TextTable | FigureSection]) -> list[TextTable | FigureSection]:
+    return [s for s in sections if (s.draw if isinstance(s, FigureSection) else s.rows)]
 
 
 class Report(ABC):
@@ -61,12 +61,12 @@ class Report(ABC):
         """Return a title, a colour, and the findings, the most pressing first."""
 
     @abstractmethod
-    def sections(self) -> Sequence[Table | Picture]: ...
+    def sections(self) -> Sequence[TextTable | FigureSection]: ...
 
     @abstractmethod
     def _figure(self) -> Any: ...
 
-    def details(self) -> Sequence[Table | Picture]:
+    def details(self) -> Sequence[TextTable | FigureSection]:
         """Return the sections that a page folds away."""
         return []
 

@@ -11,7 +11,7 @@ import numpy as np
 from edgefuse.profiling.result import Cost, Profile
 from edgefuse.report.figures import new_figure
 from edgefuse.report.page import Level, Report
-from edgefuse.report.tables import Table, significant
+from edgefuse.report.tables import TextTable, significant
 
 _PANELS = ("Latency, p50 with p99 (ms)", "Memory, without the library (MB)", "Energy per call (mJ)")
 
@@ -31,10 +31,14 @@ class ProfileReport(Report, Profile):
             )
         return "Profile", "", [*lines, *self.notes]
 
-    def sections(self) -> list[Table]:
-        times, sizes, energies, scopes = [], [], [], []
+    def sections(self) -> list[TextTable]:
+        times = []
+        sizes = []
+        energies = []
+        scopes = []
         for name, c in self.rows():
-            ms, meter = c.latency_ms, c.meter or c.energy
+            ms = c.latency_ms
+            meter = c.meter or c.energy
             spans = _cells(ms.p50, ms.p95, ms.p99, c.cpu_ms, c.load_ms, c.first_call_ms)
             power = _cells(c.power_w, c.power_above_idle_w, c.energy_mj, c.energy_above_idle_mj)
             size = _cells(c.memory_mb, c.peak_memory_mb, c.library_mb, c.system_memory_mb)
@@ -45,13 +49,13 @@ class ProfileReport(Report, Profile):
         headings = ["Signal", "Provider", "p50", "p95", "p99", "CPU", "Load", "First call"]
         note = "Each in a fresh process. Signals share the library. 'System' counts an accelerator."
         tables = [
-            Table("Time (ms)", headings, times, n_names=2),
-            Table("Memory (MB)", ["Signal", "Own", "Peak", "Library", "System"], sizes, note),
+            TextTable("Time (ms)", headings, times, n_names=2),
+            TextTable("Memory (MB)", ["Signal", "Own", "Peak", "Library", "System"], sizes, note),
         ]
         if any(cost.energy_mj is not None for _, cost in self.rows()):
             headings = ["Signal", "Meter", "W", "W above idle", "mJ a call", "mJ above idle"]
             note = " ".join(dict.fromkeys(scopes))
-            tables.append(Table("Energy", headings, energies, note, n_names=2))
+            tables.append(TextTable("Energy", headings, energies, note, n_names=2))
         return tables
 
     def _figure(self) -> Any:
@@ -88,13 +92,13 @@ class ProfilesReport(Report):
         lines = [f"{label}: {p.board}; {p.thermal}." for label, p in self.profiles.items()]
         return "Profiles", "", lines
 
-    def sections(self) -> list[Table]:
+    def sections(self) -> list[TextTable]:
         rows = [
             [name, label, c.provider, *_cells(*_drawn(c)), c.energy]
             for name, label, c in _interleaved(self.profiles)
         ]
         headings = ["Signal", "Report", "Provider", "p50 ms", "p99 ms", "MB", "mJ", "Energy is"]
-        return [Table("Costs", headings, rows, " ".join(self.notes), n_names=3)]
+        return [TextTable("Costs", headings, rows, " ".join(self.notes), n_names=3)]
 
     def _figure(self) -> Any:
         return _bar_charts(self.profiles)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from edgefuse.evaluation.actions import ROUND_THRESHOLDS
 from edgefuse.evaluation.result import Evaluation, Interval, Lift, Scores
-from edgefuse.report.tables import Table, number, percent, ranged
+from edgefuse.report.tables import TextTable, number, percent, ranged
 
 _HEADINGS = ["Rows", "Accuracy", "Log loss", "Brier", "ECE", "ECE by chance", "MCE"]
 
 
-def score_table(result: Evaluation) -> Table:
+def score_table(result: Evaluation) -> TextTable:
     rows = [
         [f"{name}, {stage}", *_scores(scores)]
         for name, signal in result.signals.items()
@@ -23,10 +23,10 @@ def score_table(result: Evaluation) -> Table:
     rows.append(["(fused)", *_scores(result.fused)])
     for name, part in (*result.sites.items(), *result.tasks.items()):
         rows.append([f"(fused) at {name}", *_scores(part.fused)])
-    return Table("Scores", ["Signal", *_HEADINGS], rows, note)
+    return TextTable("Scores", ["Signal", *_HEADINGS], rows, note)
 
 
-def class_table(result: Evaluation) -> Table:
+def class_table(result: Evaluation) -> TextTable:
     note = (
         "Found: the share of the class that gets its label (recall). Claimed and Right: among the "
         "rows given that label (precision). Missed: with no person asked."
@@ -43,15 +43,15 @@ def class_table(result: Evaluation) -> Table:
         for name, c in result.classes.items()
     ]
     headings = ["Class", "Rows", "Found", "Claimed", "Right", "Missed", "ECE"]
-    return Table("By class", headings, rows, note)
+    return TextTable("By class", headings, rows, note)
 
 
-def lift_table(result: Evaluation) -> Table:
+def lift_table(result: Evaluation) -> TextTable:
     rows = [
         [
             name,
             x.verdict,
-            x.reason + f"; its errors resemble {x.restates}'s" * bool(x.restates),
+            x.reason + (f"; its errors resemble {x.restates}'s" if x.restates else ""),
             _cost(x),
         ]
         for name, x in result.lift.items()
@@ -61,10 +61,10 @@ def lift_table(result: Evaluation) -> Table:
         "spare. A sensor can be removed only if every signal that reads it can be cut. "
         f"Sensors that can be removed: {', '.join(result.spare_sensors) or 'none'}."
     )
-    return Table("What each signal adds", ["Signal", "Verdict", "Why", "Costs"], rows, note, 4)
+    return TextTable("What each signal adds", ["Signal", "Verdict", "Why", "Costs"], rows, note, 4)
 
 
-def change_table(result: Evaluation) -> Table:
+def change_table(result: Evaluation) -> TextTable:
     changes = [
         [
             name,
@@ -76,10 +76,10 @@ def change_table(result: Evaluation) -> Table:
         for name, x in result.lift.items()
     ]
     headings = ["Without", "Right (points)", "Log loss", "Acts on (points)", "Cost", "ms", "mJ"]
-    return Table("What changes without each signal", headings, changes)
+    return TextTable("What changes without each signal", headings, changes)
 
 
-def rival_table(result: Evaluation) -> Table:
+def rival_table(result: Evaluation) -> TextTable:
     rows = [
         [name, kind, percent(one.accuracy), number(one.log_loss), number(one.ece)]
         for kind, table in result.rivals.items()
@@ -89,18 +89,18 @@ def rival_table(result: Evaluation) -> Table:
         "The usual ways of fusing, given the same calibrated signals. "
         "In 'dropped' rows each reading is lost half the time, but one is kept."
     )
-    return Table(
+    return TextTable(
         "Head to head", ["Method", "Rows", "Accuracy", "Log loss", "ECE"], rows, note, n_names=2
     )
 
 
-def threshold_table(result: Evaluation) -> Table:
+def threshold_table(result: Evaluation) -> TextTable:
     actions = result.actions
     shares = ", ".join(
         f"{name} {percent(share)}" for name, share in actions.shares.items() if share
     )
     note = f"Under the rule in force: {shares}."
-    note += " These count each yes or no, and not whole rows." * result.multi_label
+    note += " These count each yes or no, and not whole rows." if result.multi_label else ""
     if actions.error is not None:
         note += f" Wrong among actions: {ranged(actions.error, actions.interval)}."
     if actions.worst_group is not None and actions.worst_group[1]:
@@ -113,7 +113,7 @@ def threshold_table(result: Evaluation) -> Table:
             named = f"{100 * threshold:g}% or more" if threshold else "any"
             points[above[-1]] = [named, *map(percent, above[-1][1:])]
     headings = ["Confidence", "Acts on", "Wrong among those"]
-    return Table("Where to set the threshold", headings, list(points.values()), note)
+    return TextTable("Where to set the threshold", headings, list(points.values()), note)
 
 
 def _scores(s: Scores) -> list[str]:
@@ -135,5 +135,5 @@ def _half(interval: Interval) -> float:
 def _cost(lift: Lift) -> str:
     measured = ((lift.ms, "ms"), (lift.memory_mb, "MB"), (lift.energy_mj, "mJ"))
     parts = [f"{x:.3g} {unit}" for x, unit in measured if x is not None]
-    parts += filter(None, (lift.permission, "personal data" * lift.personal_data))
+    parts += filter(None, (lift.permission, "personal data" if lift.personal_data else ""))
     return ", ".join(parts) or "-"

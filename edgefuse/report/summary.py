@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from edgefuse.data.dataset import listed
-from edgefuse.evaluation.result import Evaluation, Promise, Tally
-from edgefuse.report.outcomes import figure_cell, harm, sensor_states
+from edgefuse.evaluation.result import Evaluation, LimitCheck, Tally
+from edgefuse.report.outcomes import figure_cell, sensor_states, worst_rate
 from edgefuse.report.page import Card, Level
 from edgefuse.report.tables import percent, ranged
 from edgefuse.report.verdict import limits_worst_first
 
 _MOST_LIMITS = 3
-_HARM = 0.05  # the rise in mistakes at which a broken sensor's card is marked
+_MARKED_RISE = 0.05  # the rise in mistakes at which a broken sensor's card is marked
 _LEVELS: dict[str, Level] = {"met": "good", "not met": "bad"}
 
 
@@ -35,9 +35,9 @@ def _limits(result: Evaluation) -> list[Card]:
     return shown
 
 
-def _limit(p: Promise) -> Card:
+def _limit(p: LimitCheck) -> Card:
     return Card(
-        f"Limit of {percent(p.limit)} on {p.name}" + f" at {p.site}" * bool(p.site),
+        f"Limit of {percent(p.limit)} on {p.name}" + (f" at {p.site}" if p.site else ""),
         p.verdict.capitalize(),
         f"here {ranged(p.observed, p.interval)}",
         _LEVELS.get(p.verdict, "unsure"),
@@ -50,10 +50,10 @@ def _missed(result: Evaluation) -> Card:
     if outcome.escaped is None:
         shares = {name: c.missed_by_acting or 0 for name, c in result.classes.items()}
         name = max(shares, key=shares.__getitem__)
-        most = f". Most often {name!r}: {percent(shares[name])}" * bool(shares[name])
+        most = f". Most often {name!r}: {percent(shares[name])}" if shares[name] else ""
         detail = f"of the rows are decided wrongly, with no person asked{most}"
         return Card("Missed", figure_cell(outcome, "wrong_rows"), detail)
-    names = f" ({listed(result.interest)})" * (len(result.interest) in (1, 2))
+    names = f" ({listed(result.interest)})" if len(result.interest) in (1, 2) else ""
     detail = f"of positives{names}, with no person asked"
     return Card("Missed", figure_cell(outcome, "escaped"), detail)
 
@@ -62,7 +62,7 @@ def _worst_site(result: Evaluation) -> Card:
     if len(result.sites) < 2:
         return Card("Worst site", "n/a", "as the rows do not come from several sites")
     sites = {name: part.outcome for name, part in result.sites.items()}
-    name = max(sites, key=lambda name: harm(sites[name]) - sites[name].accuracy)
+    name = max(sites, key=lambda name: worst_rate(sites[name]) - sites[name].accuracy)
     own = sites[name]
     return Card(
         f"Worst site: {name}",
@@ -76,16 +76,16 @@ def _worst_sensor(result: Evaluation) -> Card:
     _, *faults = sensor_states(result).items()
     if not faults:
         return Card("Worst broken sensor", "n/a", "as no fault could be tried")
-    name, own = max(faults, key=lambda fault: harm(fault[1]))
+    name, own = max(faults, key=lambda fault: worst_rate(fault[1]))
     worst = own.worst["wrong_rows"]
     return Card(
         f"Worst broken sensor: if {name}",
         figure_cell(own, "wrong_rows"),
         "of the rows are decided wrongly"
-        + f" ({percent(worst)} at worst)" * (worst > own.wrong_rows)
+        + (f" ({percent(worst)} at worst)" if worst > own.wrong_rows else "")
         + f", against {percent(result.outcome.wrong_rows)} now"
         + _misses(own),
-        "unsure" if harm(own) > harm(result.outcome) + _HARM else "",
+        "unsure" if worst_rate(own) > worst_rate(result.outcome) + _MARKED_RISE else "",
     )
 
 

@@ -10,7 +10,7 @@ PER_1000 = "per 1,000"  # a format for `number`, with about three digits
 
 
 @dataclass
-class Table:
+class TextTable:
     """Plain text throughout. The first `n_names` columns are names, and the rest numbers.
 
     `shades` makes it a heat map on the page: a CSS colour, or "", for each cell.
@@ -37,17 +37,20 @@ def percent(value: float | None) -> str:
 
 
 def number(value: float | None, form: str = ".3f") -> str:
+    """Format a number, with "-" for None."""
     if value is None:
         return "-"
     if form == PER_1000:
-        form = ",.0f" if value >= 100 or not value else ".1f" if value >= 1 else ".2f"
+        decimals = 0 if value >= 100 or not value else 1 if value >= 1 else 2
+        form = f",.{decimals}f"
     if form.endswith(".1%"):  # one decimal would round a rare event to never
         size = round(abs(value), 9)
         if size in (0, 1):
             return f"{round(value):.0%}"
         if 0.99995 <= size < 1:
             return ">99.99%"
-        form = form.replace("1", "3" if size < 0.0005 else "1" if 0.005 <= size <= 0.995 else "2")
+        if not 0.005 <= size <= 0.995:
+            form = form.replace("1", "3" if size < 0.0005 else "2")
     return format(value, form)
 
 

@@ -14,11 +14,11 @@ import numpy as np
 from edgefuse.artifact.container import write_by_rename
 from edgefuse.errors import ConfigError
 from edgefuse.report.figures import BLUE, GREY, ORANGE, new_figure
-from edgefuse.report.page import Level, Picture, Report
-from edgefuse.report.tables import Table, number, percent, significant
+from edgefuse.report.page import FigureSection, Level, Report
+from edgefuse.report.tables import TextTable, number, percent, significant
 from edgefuse.tuning.result import Attempt, Budget, Choice, Tuning
 from edgefuse.tuning.rewrite import as_yaml, with_paths
-from edgefuse.tuning.search import Score, pareto_front
+from edgefuse.tuning.search import CostAndLoss, pareto_front
 
 _BUSY = (
     "The machine was too busy to judge latency or metered energy, so times on the CPU are CPU "
@@ -34,7 +34,8 @@ class TuningReport(Report, Tuning):
         path = Path(path)
         if path.exists() and any(map(path.samefile, self.models)):
             raise ConfigError(f"{path} is a model and would be overwritten. Choose another name.")
-        folder, forms = Path(os.path.abspath(path)).parent, self.best.forms
+        folder = Path(os.path.abspath(path)).parent
+        forms = self.best.forms
         moved = {f.int8: _copied(Path(f.int8), folder) for f in forms.values() if f.int8}
         self.config = with_paths(self.config, lambda file: moved.get(file, file))
         self.best.forms = {n: replace(f, int8=moved.get(f.int8 or "")) for n, f in forms.items()}
@@ -48,22 +49,24 @@ class TuningReport(Report, Tuning):
     def heading(self) -> tuple[str, Level, list[str]]:
         kind = "Cheapest" if self.limit.share else "Best"
         lines = [f"{kind} for {self._goal} on {self.board}: {self.best}.", *self._trade()]
+        if self.busy:
+            lines.append(_BUSY)
         level: Level = "unsure" if self.busy and self.budget != Budget() else "good"
-        return "Tuning", level, [*lines, *[_BUSY] * self.busy, *self.notes]
+        return "Tuning", level, lines + self.notes
 
-    def sections(self) -> list[Table | Picture]:
+    def sections(self) -> list[TextTable | FigureSection]:
         mj = "mJ" + self._estimate
         settings = [
             [name, str(s), *map(significant, (s.p95_ms, s.cpu_ms, s.energy_mj))]
             for name, own in self.settings.items()
             for s in own
         ]
-        harm = ["More loss"] if self.limit.max_worse else ["Answers changed", "Detections lost"]
-        sections: list[Table | Picture] = [
-            Table("Models", ["Model", "Back end", "p95 ms", "CPU ms", mj], settings, n_names=2),
-            Table(
+        harm = "More loss" if self.limit.max_worse else "Answers changed"
+        sections: list[TextTable | FigureSection] = [
+            TextTable("Models", ["Model", "Back end", "p95 ms", "CPU ms", mj], settings, n_names=2),
+            TextTable(
                 "Cheaper forms",
-                ["Model", "Form", "Verdict", "ms", *harm, "At most"],
+                ["Model", "Form", "Verdict", "ms", harm, "Detections lost", "At most"],
                 [self._attempt(attempt) for attempt in self.attempts],
                 "At most: a bound that allows for chance, and for rows that repeat each other.",
                 n_names=3,
@@ -79,23 +82,25 @@ class TuningReport(Report, Tuning):
         rows = [self._row(n, choice) for n, choice in enumerate(self.choices, 1)]
         return [
             *sections,
-            Picture("The trade-off", [self._figure], "The numbers are those of the table."),
-            Table("Choices", [*headings, "Wrongly"], rows, note, n_names=4),
+            FigureSection("The trade-off", [self._figure], "The numbers are those of the table."),
+            TextTable("Choices", [*headings, "Wrongly"], rows, note, n_names=4),
         ]
 
     @property
     def _goal(self) -> str:
         if not self.limit.share:
             return str(self.budget)
-        return f"at most {self.limit}" + f" and {self.budget}" * (self.budget != Budget())
+        return f"at most {self.limit}" + (f" and {self.budget}" if self.budget != Budget() else "")
 
     @property
     def _estimate(self) -> str:
-        return " (estimate)" * (self.best.energy == "estimate")
+        return " (estimate)" if self.best.energy == "estimate" else ""
 
     def _trade(self) -> list[str]:
         """Say what the best choice saves, and what that costs."""
-        best, given, harm = self.best, self.given, self.best.harm
+        best = self.best
+        given = self.given
+        harm = self.best.harm
         if best is given:
             return ["Every signal stays, with its model as given."]
         saved = (
@@ -120,18 +125,21 @@ class TuningReport(Report, Tuning):
         verdict = "no faster"
         shares: list[float | None] = [None] * 3
         if harm := attempt.harm:
-            verdict = "over the limit" if harm.share > self.limit.share else "may be over"
-            verdict = "within" if harm.bound <= self.limit.share else verdict
             shares = [harm.share, harm.finds_lost, harm.bound]
-        cells = [number(share, ".1%") for share in shares[:: 2 if self.limit.max_worse else 1]]
-        return [attempt.model, str(attempt.form), verdict, significant(attempt.ms), *cells]
+            if harm.bound <= self.limit.share:
+                verdict = "within"
+            else:
+                verdict = "over the limit" if harm.share > self.limit.share else "may be over"
+        cells = [significant(attempt.ms), *map(percent, shares)]
+        return [attempt.model, str(attempt.form), verdict, *cells]
 
     def _row(self, n: int, choice: Choice) -> list[str]:
-        quality, is_over = choice.quality, self.budget.share(choice.p95_ms, choice.energy_mj) > 1
+        quality = choice.quality
+        is_over = self.budget.share(choice.p95_ms, choice.energy_mj) > 1
         assert quality is not None
         runs = [*choice.forms.values(), *choice.settings.values()]
         return [
-            f"{n} {'best' if choice is self.best else 'over' * is_over}",
+            f"{n} {'best' if choice is self.best else 'over' if is_over else ''}",
             ", ".join(choice.signals),
             number(choice.early_exit, ".0%"),
             "; ".join(dict.fromkeys(map(str, runs))),
@@ -147,7 +155,7 @@ class TuningReport(Report, Tuning):
         best = self.choices.index(self.best) + 1
         for i, (label, cost, limit) in enumerate(panels, 1):
             points = {
-                n: Score(x, _lost(choice))
+                n: CostAndLoss(x, _lost(choice))
                 for n, choice in enumerate(self.choices, 1)
                 if (x := getattr(choice, cost))
             }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from edgefuse.data.dataset import listed
 from edgefuse.evaluation.intervals import is_clearly_over
-from edgefuse.evaluation.result import Evaluation, Promise, Scores, Tally
+from edgefuse.evaluation.result import Evaluation, LimitCheck, Scores, Tally
 from edgefuse.report.page import Level
 from edgefuse.report.tables import percent, ranged
 
@@ -31,7 +31,7 @@ def findings(result: Evaluation) -> list[Finding]:
         f"{percent(outcome.unlabelled)} if nobody answers."
     )
     if not found:
-        met = ", and every limit is met" * bool(result.actions.promises)
+        met = ", and every limit is met" if result.actions.promises else ""
         lead = f"Confidence holds{met}. {lead}"
     return [*found, *(("good", line) for line in (lead, *_remarks(result)))]
 
@@ -43,7 +43,7 @@ def positive_name(result: Evaluation) -> str:
     return repr(result.interest[0]) if len(result.interest) == 1 else "any positive"
 
 
-def limits_worst_first(result: Evaluation) -> list[Promise]:
+def limits_worst_first(result: Evaluation) -> list[LimitCheck]:
     return sorted(
         result.actions.promises,
         key=lambda p: (not p.broken, p.observed <= p.limit, p.verdict == "met", bool(p.site)),
@@ -54,7 +54,9 @@ def _figure(own: Tally, name: str) -> str:
     """Give a rate, with its upper end where the rows leave room for it to be far higher."""
     value = getattr(own, name)
     _, high = own.intervals[name]
-    return percent(value) + f" (perhaps up to {percent(high)})" * (high > value + _FAR_WORSE)
+    return percent(value) + (
+        f" (perhaps up to {percent(high)})" if high > value + _FAR_WORSE else ""
+    )
 
 
 def _about_the_rows(result: Evaluation) -> Iterator[Finding]:
@@ -90,8 +92,8 @@ def _about_the_rows(result: Evaluation) -> Iterator[Finding]:
 
 def _limits(result: Evaluation) -> Iterator[Finding]:
     """Yield the worst of the limits that are not shown to be met."""
-    for p in [p for p in limits_worst_first(result) if p.verdict != "met"][:1]:
-        where = f" at {p.site!r}" * bool(p.site)
+    if p := next((p for p in limits_worst_first(result) if p.verdict != "met"), None):
+        where = f" at {p.site!r}" if p.site else ""
         figures = f"{p.name} come to {ranged(p.observed, p.interval)}, against {percent(p.limit)}"
         if p.broken:
             yield "bad", f"A limit is exceeded{where}: {figures}."
@@ -130,7 +132,9 @@ def _confidence(result: Evaluation) -> Iterator[Finding]:
     fused = result.fused
     gap = fused.confidence - fused.accuracy
     if not _holds(fused, 1):
-        way = "uneven" if abs(gap) < fused.ece / 2 else "too high" if gap > 0 else "too low"
+        way = "too high" if gap > 0 else "too low"
+        if abs(gap) < fused.ece / 2:  # the bins' gaps mostly cancel
+            way = "uneven"
         yield (
             "unsure" if way == "too low" else "bad",
             f"Confidence is {way}: it claims to be {percent(fused.confidence)} sure and is right "

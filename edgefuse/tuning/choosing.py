@@ -8,7 +8,8 @@ from scipy.stats import sem
 from edgefuse.tuning.result import Choice
 
 SAFE_SHARE = 0.9  # of the budget: the next measurement will differ a little from this one
-_AS_GOOD, _AS_SURE = 1.005, 1.02
+_AS_GOOD = 1.005  # times the least loss, within which choices tie
+_AS_SURE = 1.02  # likewise for log loss, which settles such a tie
 _WORTH_KEEPING = 0.02  # of the loss
 
 
@@ -39,7 +40,7 @@ def _lowest_loss(choices: list[Choice]) -> Choice:
     scored = {choice: choice.quality for choice in choices if choice.quality}
     least = min(quality.loss for quality in scored.values())
     left = {c: own.log_loss for c, own in scored.items() if own.loss <= _AS_GOOD * least}
-    # Costs and promises tie where the rule nearly always asks.
+    # Losses under costs or limits tie where the rule nearly always asks.
     return next(c for c, log_loss in left.items() if log_loss <= _AS_SURE * min(left.values()))
 
 
@@ -47,9 +48,8 @@ def _may_improve(richer: Choice, other: Choice) -> bool:
     """Whether it has more signals, and a real gain lies within one standard error of its own."""
     assert richer.quality and other.quality
     ours, theirs = richer.quality.by_fold, other.quality.by_fold
-    if richer.early_exit or not set(richer.signals) > set(other.signals):
-        return False
-    if not 1 < len(ours) == len(theirs):
+    has_more = not richer.early_exit and set(richer.signals) > set(other.signals)
+    if not (has_more and 1 < len(ours) == len(theirs)):
         return False
     gains = np.subtract(theirs, ours)
     return bool(gains.mean() + sem(gains) > _WORTH_KEEPING * other.quality.loss)

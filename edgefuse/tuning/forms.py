@@ -26,8 +26,10 @@ from edgefuse.tuning.quantise import quantise
 from edgefuse.tuning.result import Form
 
 _SIDES = 0.8 ** np.arange(1, 7)  # as shares of the given ones; each step saves about a third
-_DETECTOR_STEP, _OTHER_STEP = 32, 16  # pixels
-_RANGE_ROWS, _MOST_FEEDS = 32, 200  # to learn int8's ranges on
+_DETECTOR_STEP = 32  # pixels, as is the next
+_OTHER_STEP = 16
+_RANGE_ROWS = 32  # to learn int8's ranges on
+_MOST_FEEDS = 200  # of those rows' crops and windows
 _OPEN_EXPORT = (
     "export it as float ONNX with an open height and width: `dynamic=True` in Ultralytics, "
     "`dynamic_axes` in PyTorch"
@@ -35,7 +37,7 @@ _OPEN_EXPORT = (
 
 
 @dataclass
-class Ladder:
+class ModelForms:
     """The forms of one model.
 
     Attributes
@@ -66,25 +68,27 @@ class _Recorder(OnnxEngine):
         return super().run(arrays)
 
 
-def ladder_of(
+def forms_of(
     setup: Setup, names: list[str], data: Dataset, folder: Path, notes: list[str]
-) -> Ladder | None:
+) -> ModelForms | None:
     """Return a model's forms, with any file written in `folder`. What it lacks goes in `notes`."""
-    name, spec = names[0], setup.config.model_specs[names[0]]
-    model, source = setup.models[name], setup.records[spec.model or ""].source()
+    name = names[0]
+    spec = setup.config.model_specs[names[0]]
+    model = setup.models[name]
+    source = setup.records[spec.model or ""].source()
     if reason := _why_kept(spec, model):
         notes.append(f"{name} is kept as it is: {reason}.")
         return None
-    ladder = Ladder(names, [()], None, {})
+    model_forms = ModelForms(names, [()], None, {})
     with closing(_Recorder(source, Place("cpu"), 1, LoadOptions())) as engine:
         engine.feeds = []
         try:
-            ladder.sizes += _smaller_sizes(setup, name, engine)
+            model_forms.sizes += _smaller_sizes(setup, name, engine)
         except ModelError as error:
             notes.append(f"{name} keeps its size: {error}. To search sizes, {_OPEN_EXPORT}.")
         if model.is_quantised:
             notes.append(f"{name} is quantised already. From a float export, tune may do better.")
-            return ladder
+            return model_forms
         feeds = _feeds(setup, names, engine, data)
     target = folder / f"{source.path.stem}.int8.onnx"
     try:
@@ -92,15 +96,15 @@ def ladder_of(
             raise ModelError("it ran on none of the rows that were tried")
         folder.mkdir()
         quantise(source.path, feeds, target)
-        ladder.int8 = str(target)
+        model_forms.int8 = str(target)
     except EdgefuseError as error:
         notes.append(f"{name} stays in float: {str(error).rstrip('.')}.")
     if not read_metadata(source.read()).labels:  # files in its own folder may describe it
-        ladder.known = {"input": to_plain(spec.input)}
-        ladder.known |= to_plain(
+        model_forms.known = {"input": to_plain(spec.input)}
+        model_forms.known |= to_plain(
             {"labels": spec.labels} if spec.labels else {"classes": spec.classes}
         )
-    return ladder
+    return model_forms
 
 
 def _why_kept(spec: SignalSpec, model: Model) -> str | None:
@@ -108,13 +112,16 @@ def _why_kept(spec: SignalSpec, model: Model) -> str | None:
         return "one of its back ends has a build of its own, which would no longer match"
     if model_format(spec.model or "") != "onnx":
         takes_pictures = any(own.spec.media == "picture" for own in model.preparers)
-        return "only ONNX models are made cheaper" + f", so {_OPEN_EXPORT}" * takes_pictures
+        return "only ONNX models are made cheaper" + (
+            f", so {_OPEN_EXPORT}" if takes_pictures else ""
+        )
     return "it carries state, in which int8's errors would add up" if spec.keep_state else None
 
 
 def _smaller_sizes(setup: Setup, name: str, engine: OnnxEngine) -> list[tuple[int, ...]]:
     """Return those at which it runs and gives as many numbers. Raises `ModelError` for none."""
-    spec, model = setup.config.model_specs[name], setup.models[name]
+    spec = setup.config.model_specs[name]
+    model = setup.models[name]
     preparer = model.preparers[0]
     if preparer.spec.media != "picture" or spec.inputs or preparer.channel_axis is None:
         return []

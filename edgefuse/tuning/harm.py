@@ -13,9 +13,9 @@ from edgefuse.fitting.rows import group_indexes
 from edgefuse.fitting.setup import Setup
 from edgefuse.tuning.quality import Refit
 from edgefuse.tuning.result import Harm
-from edgefuse.tuning.sample import Sample
+from edgefuse.tuning.sample import TuningRows
 
-CHANCE = 0.1  # that a first test lets through something that is just over the limit
+CHANCE = 0.1  # that a first test passes a choice that is just over the limit
 _BATCHES = 30  # of neighbouring rows, whose answers change together (the method of batch means)
 _MOST_UNSEEN = 0.1  # of the classes
 _FEWEST_LABELLED_FINDS = 20
@@ -25,7 +25,8 @@ def rise_in_loss(new: Refit, old: Refit, chance: float) -> Harm:
     """Compare held-out losses row by row, both as recorded and with failing sensors."""
     cluster = np.arange(len(old.losses)) if old.cluster is None else old.cluster
     index = np.unique(cluster, return_inverse=True)[1]
-    rises, bounds = [], []
+    rises = []
+    bounds = []
     for ours, theirs in zip(new.losses.T, old.losses.T, strict=True):
         total = max(theirs.sum(), 1e-12)
         rises.append((ours - theirs).sum() / total)
@@ -36,7 +37,7 @@ def rise_in_loss(new: Refit, old: Refit, chance: float) -> Harm:
 
 
 def changed_answers(
-    new: np.ndarray, old: np.ndarray, is_find: np.ndarray, sample: Sample, chance: float
+    new: np.ndarray, old: np.ndarray, is_find: np.ndarray, sample: TuningRows, chance: float
 ) -> Harm:
     """Compare answers, bool (rows, classes). `is_find` (classes,) marks the classes to be found."""
     finds = old & is_find
@@ -46,7 +47,7 @@ def changed_answers(
 
 
 def _share(
-    counts: np.ndarray, totals: np.ndarray, sample: Sample, chance: float
+    counts: np.ndarray, totals: np.ndarray, sample: TuningRows, chance: float
 ) -> tuple[float, float]:
     """Return the share that `counts` (rows,) make of `totals`, and an upper bound on it.
 
@@ -54,7 +55,8 @@ def _share(
     these do from batch to batch (Korn and Graubard 1998).
     """
     weights = sample.weights / (sample.weights @ totals)
-    share, n_rows = float(weights @ counts), float(np.count_nonzero(totals))
+    share = float(weights @ counts)
+    n_rows = float(np.count_nonzero(totals))
     batch = group_indexes(sample.data.group)
     if batch is None:
         batch = np.arange(len(totals)) * _BATCHES // len(totals)
@@ -86,7 +88,8 @@ def too_little(
     """Say why too little happens in these answers, or labels, to show what a model would lose."""
     is_find = find_classes(setup, answers)
     unseen = list(compress(setup.config.classes, is_find & ~answers.any(axis=0)))
-    n_finds, needed = np.count_nonzero(answers[:, is_find].any(axis=1)), _FEWEST_LABELLED_FINDS
+    n_finds = np.count_nonzero(answers[:, is_find].any(axis=1))
+    needed = _FEWEST_LABELLED_FINDS
     if max_changed:
         needed = math.ceil(math.log(chance) / math.log1p(-max_changed))
         if len(unseen) > _MOST_UNSEEN * is_find.sum():

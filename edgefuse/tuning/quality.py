@@ -11,18 +11,18 @@ import numpy as np
 
 from edgefuse.config.checks import check_config
 from edgefuse.evaluation.answers import Answers
-from edgefuse.evaluation.sensors import expected_loss, rule_loss
-from edgefuse.evaluation.trial import Trial
+from edgefuse.evaluation.replayer import Replayer
 from edgefuse.fitting.pipeline import calibrate, uncalibrated
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.setup import Setup
+from edgefuse.tuning.loss import expected_loss, rule_loss
 from edgefuse.tuning.result import Quality
 
 _MOST_ROWS = 3000  # to score on: each sensor's faults are replayed on all of them
 
 
 class Refit:
-    """A fit of some signals, with a `Trial` for each fold on the rows that it went without.
+    """A fit of some signals, with a `Replayer` for each fold on the rows that it went without.
 
     Raises `ConfigError` or `DataError` if those signals cannot serve the config.
     """
@@ -48,8 +48,8 @@ class Refit:
         scored = replace(held.rows.thinned(_MOST_ROWS), time=None)
         self.cluster = scored.cluster
         self._folds = [np.flatnonzero(scored.fold == i) for i in range(len(held.fusers))]
-        self._trials = [
-            Trial(replace(self.artifact, fuser=fuser), scored.take(own))
+        self._replayers = [
+            Replayer(replace(self.artifact, fuser=fuser), scored.take(own))
             for fuser, own in zip(held.fusers, self._folds, strict=True)
             if len(own)
         ]
@@ -63,17 +63,20 @@ class Refit:
     def losses(self) -> np.ndarray:
         """Each row's weighted loss (rows, 2): with sensors that now and then fail, and without."""
         losses = np.zeros((sum(map(len, self._folds)), 2))
-        for rows, trial, (answers, expected) in zip(
-            filter(len, self._folds), self._trials, self._scored, strict=True
+        for rows, replayer, (answers, expected) in zip(
+            filter(len, self._folds), self._replayers, self._scored, strict=True
         ):
-            weights = trial.truth.weights / trial.truth.weights.mean()
-            both = np.column_stack([expected, rule_loss(trial, answers) * weights])
-            np.add.at(losses, rows[trial.truth.rows], both)
+            weights = replayer.truth.weights / replayer.truth.weights.mean()
+            both = np.column_stack([expected, rule_loss(replayer, answers) * weights])
+            np.add.at(losses, rows[replayer.truth.rows], both)
         return losses
 
     @cached_property
     def _scored(self) -> list[tuple[Answers, np.ndarray]]:
-        return [(trial.answers(trial.decide()), expected_loss(trial)) for trial in self._trials]
+        return [
+            (replayer.answers(replayer.decide()), expected_loss(replayer))
+            for replayer in self._replayers
+        ]
 
     @cached_property
     def quality(self) -> Quality:
@@ -88,15 +91,15 @@ class Refit:
     def loss_with(self, signals: Collection[str]) -> float:
         """Guess the loss of a fit of only these signals, by hiding the others from this one."""
         keep = np.array([name in signals for name in self.artifact.config.signals])
-        answers = [(t, t.answers(t.with_only(keep, early_exit=False))) for t in self._trials]
-        # A promise is certified for few sets, and the rest all ask: log loss tells those apart.
+        answers = [(t, t.answers(t.with_only(keep, early_exit=False))) for t in self._replayers]
+        # Limits are validated for few sets, and the rest all ask: log loss tells those apart.
         return self._mean([rule_loss(t, own) + own.log_loss / 100 for t, own in answers])
 
     def _mean(self, by_fold: list[np.ndarray]) -> float:
-        weights = np.concatenate([trial.truth.weights for trial in self._trials])
+        weights = np.concatenate([replayer.truth.weights for replayer in self._replayers])
         return float(np.average(np.concatenate(by_fold), weights=weights))
 
 
 def answers_at_face_value(setup: Setup, rows: Rows) -> np.ndarray:
     """Return bool (rows, classes): the labels that a config gives before it has been fitted."""
-    return Trial(uncalibrated(setup), rows, watches=False).decide().label_matrix
+    return Replayer(uncalibrated(setup), rows, watches=False).decide().label_matrix

@@ -30,7 +30,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Limit:
+class Tolerance:
     """How much a cheaper config may lose: a share of the best loss, or of the given answers."""
 
     max_worse: float | None = None
@@ -102,8 +102,8 @@ class Setting:
 
     def __str__(self) -> str:
         first = self.place[0]
-        threads = f", {self.threads} threads" * (self.threads > 1)
-        return first.use + f" ({first.model})" * bool(first.model) + threads
+        threads = f", {self.threads} threads" if self.threads > 1 else ""
+        return first.use + (f" ({first.model})" if first.model else "") + threads
 
 
 @dataclass(frozen=True)
@@ -148,11 +148,13 @@ class Choice:
         return self.cpu_ms if is_on_cpu else max(self.cpu_ms, self.p50_ms)
 
     def __str__(self) -> str:
-        text = " + ".join(self.signals) + " with early exit" * bool(self.early_exit)
+        text = " + ".join(self.signals) + (" with early exit" if self.early_exit else "")
         text += "".join(f" ({name}: {form})" for name, form in self.forms.items())
         text += f", at {self.p95_ms:.3g} ms"
         if self.energy_mj is not None:
-            text += f" and {self.energy_mj:.3g} mJ" + " (estimate)" * (self.energy == "estimate")
+            text += f" and {self.energy_mj:.3g} mJ" + (
+                " (estimate)" if self.energy == "estimate" else ""
+            )
         return text
 
 
@@ -174,7 +176,7 @@ class Tuning:
 
     board: Board
     budget: Budget
-    limit: Limit
+    limit: Tolerance
     measure: str
     settings: dict[str, list[Setting]]
     attempts: list[Attempt]

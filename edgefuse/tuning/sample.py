@@ -26,12 +26,14 @@ from edgefuse.runtime import Progress
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".h264", ".mjpeg")
 _MOST_FPS = 10  # closer frames would only look like more evidence
 _TIMED_FRAMES = 32  # these are held decoded, as a camera gives them
+_TIMED_BYTES = 100 << 20  # or fewer are: 32 frames of 4K video would take 800 MB
 _ALLOWED_CHANGES = 12  # rows are kept until the limit allows this many: more gain little
 _FEWEST_ROWS = 200
-_THUMBNAIL, _LEAST_CHANGE = (96, 64), 10  # of 255, which a camera's noise stays under at that size
+_THUMBNAIL = (96, 64)
+_LEAST_CHANGE = 10  # of 255, which a camera's noise stays under in a thumbnail
 
 
-class Sample(NamedTuple):
+class TuningRows(NamedTuple):
     """Rows to score on, how many rows (rows,) each stands for, and some to time, shuffled."""
 
     data: Dataset
@@ -39,32 +41,36 @@ class Sample(NamedTuple):
     readings: list[Readings]
 
 
-def labelled_sample(source: Any, config: Config) -> Sample:
+def labelled_sample(source: Any, config: Config) -> TuningRows:
     if _is_video(source):
         raise DataError(f"{source} is a video, which has no labels. Give --max-changed.")
     data = read_data(source, config, labelled=True)
-    return Sample(data, np.ones(data.n_rows), _shuffled(data))
+    return TuningRows(data, np.ones(data.n_rows), _shuffled(data))
 
 
 def unlabelled_sample(
     source: Any, config: Config, folder: Path, max_changed: float, scratch: Path, progress: Progress
-) -> Sample:
+) -> TuningRows:
     """Read a video, or any data, and keep as many different rows as the limit needs."""
     most = max(round(_ALLOWED_CHANGES / max_changed), _FEWEST_ROWS)
     progress("looking for rows that differ", 0)
     if _is_video(source):
         name = _picture_reading(config, folder)
-        rows, weights = _different(map(_thumbnail, _frames(source)), most)
+        rows, weights = _different((_thumbnail(_pixels(x)) for x in _frames(source)), most)
         files = _saved_frames(source, set(rows), scratch, progress)
         data = Dataset(str(source), len(files), {name: np.array(files)})
-        readings = [{name: Picture(row[name]).pixels} for row in _shuffled(data)[:_TIMED_FRAMES]]
+        timed = _shuffled(data)
+        n_timed = min(_TIMED_FRAMES, _TIMED_BYTES // Picture(files[0]).pixels.nbytes + 1)
+        readings = [{name: Picture(row[name]).pixels} for row in timed[:n_timed]]
     else:
         data = read_data(source, config)
-        cells = zip(*data.columns.values(), strict=True)
-        rows, weights = _different((None if more else _thumbnail(x) for x, *more in cells), most)
+        by_row = zip(*data.columns.values(), strict=True)
+        # A picture says that a row repeats another only if the row holds nothing else.
+        thumbnails = (None if others else _thumbnail(cell) for cell, *others in by_row)
+        rows, weights = _different(thumbnails, most)
         data = data.take(rows)
         readings = _shuffled(data)
-    return Sample(replace(data, labels=np.full(data.n_rows, -1)), weights, readings)
+    return TuningRows(replace(data, labels=np.full(data.n_rows, -1)), weights, readings)
 
 
 def _shuffled(data: Dataset) -> list[Readings]:
@@ -120,23 +126,30 @@ def _picture_reading(config: Config, folder: Path) -> str:
     return names[0]
 
 
-def _frames(video: Any) -> Iterator[np.ndarray]:
+def _frames(video: Any) -> Iterator[Camera]:
+    """Yield a camera that holds each frame in turn. It converts a frame only on request."""
     source = SourceSpec(video=os.path.abspath(video), fps=_MOST_FPS)
     camera = Camera(source)
     try:
         for time_s, frame in captured(source):
             camera.show(frame, time_s)
-            yield camera.pictures()[0].pixels
+            yield camera
     except DataError as error:
         raise DataError(f"cannot read {video}: {error}.") from None
 
 
+def _pixels(camera: Camera) -> np.ndarray:
+    picture, _ = camera.pictures()
+    return picture.pixels
+
+
 def _saved_frames(video: Any, rows: set[int], folder: Path, progress: Progress) -> list[Path]:
     """Write frames as TIFF: a JPEG file would be decoded at a smaller scale, unlike a frame."""
-    pillow, files = import_extra("PIL.Image", "media"), []
-    for row, pixels in enumerate(_frames(video)):
+    pillow = import_extra("PIL.Image", "media")
+    files = []
+    for row, camera in enumerate(_frames(video)):
         if row in rows:
             files.append(folder / f"{row}.tif")
-            pillow.fromarray(pixels).save(files[-1], compression="jpeg", quality=95)
+            pillow.fromarray(_pixels(camera)).save(files[-1], compression="jpeg", quality=95)
             progress("reading the video", len(files) / len(rows))
     return files

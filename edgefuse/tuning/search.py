@@ -9,11 +9,13 @@ import numpy as np
 
 Names = frozenset[str]
 T = TypeVar("T", bound=Hashable)
-_BEST_WITHIN, _BEST_BEYOND, _ALONG_THE_FRONT = 4, 2, 5
+_BEST_WITHIN = 4
+_BEST_BEYOND = 2
+_ALONG_THE_FRONT = 5
 WITHIN_REACH = 3  # budgets. Early exit and side-by-side runs can make up this much
 
 
-class Score(NamedTuple):
+class CostAndLoss(NamedTuple):
     cost: float  # as a share of the budget
     loss: float
 
@@ -21,7 +23,7 @@ class Score(NamedTuple):
 def promising_sets(
     fixed: Names,
     groups: Sequence[Names],
-    score: Callable[[Names], Score],
+    score: Callable[[Names], CostAndLoss],
     is_valid: Callable[[Names], bool],
 ) -> list[Names]:
     """Return about a dozen valid sets that hold `fixed` and some of `groups`, and all of them.
@@ -29,7 +31,8 @@ def promising_sets(
     It is a beam search: each round adds one group to each set on the last round's shortlist. So
     the number of sets scored grows as the square of the number of groups.
     """
-    scores, beam = {fixed: score(fixed)}, [fixed]
+    scores = {fixed: score(fixed)}
+    beam = [fixed]
     for _ in groups:
         grown = dict.fromkeys(s | group for s in beam for group in groups if not group <= s)
         scores |= {s: score(s) for s in grown if s not in scores}
@@ -38,7 +41,7 @@ def promising_sets(
     return list(dict.fromkeys([*kept, fixed.union(*groups)]))
 
 
-def pareto_front(scores: dict[T, Score]) -> list[T]:
+def pareto_front(scores: dict[T, CostAndLoss]) -> list[T]:
     """Return, cheapest first, those that nothing cheaper equals."""
     front: list[T] = []
     for key in sorted(scores, key=lambda key: scores[key]):
@@ -47,7 +50,7 @@ def pareto_front(scores: dict[T, Score]) -> list[T]:
     return front
 
 
-def _shortlist(scores: dict[Names, Score]) -> list[Names]:
+def _shortlist(scores: dict[Names, CostAndLoss]) -> list[Names]:
     """Keep the best near the budget, and a few from end to end that show the trade-off."""
 
     def best(among: Collection[Names], low: float, high: float, count: int) -> list[Names]:

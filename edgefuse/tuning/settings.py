@@ -81,8 +81,8 @@ def thriftiest(settings: Sequence[Setting]) -> Setting:
     if known := [setting for setting in settings if setting.energy_mj is not None]:
         return _least(known, lambda setting: setting.energy_mj or 0)
     # A slow device leaves the CPU idle too, and need not save anything.
-    brisk = [setting for setting in settings if setting.p50_ms <= settings[0].p50_ms]
-    return _least(brisk, lambda setting: setting.cpu_ms)
+    as_fast = [setting for setting in settings if setting.p50_ms <= settings[0].p50_ms]
+    return _least(as_fast, lambda setting: setting.cpu_ms)
 
 
 def with_settings(artifact: Artifact, settings: Mapping[str, Setting]) -> Artifact:

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgefuse.profiling.loops import Loop
+from edgefuse.profiling.loops import Workload
 from edgefuse.profiling.rig import Rig
 
 ROUNDS = 3
-_FEW_CALLS, _BRIEF_S = 4, 0.1
 _KEPT_CALLS = 10_000
 _PROBE_S = 0.03  # several of the scheduler's time slices
 _BUSY_FROM = 1.25  # times as long on the clock as on a core
@@ -43,15 +42,18 @@ class Stopwatch:
     was_busy: bool = False
     _slowdowns: deque[float] = field(default_factory=lambda: deque(maxlen=2 * ROUNDS - 1))
 
-    def in_turns(self, loops: Sequence[Loop], calls: int, rounds: int = ROUNDS) -> list[Timing]:
-        """Time each loop in each round, for at least so many calls on that round's inputs."""
-        return self._timed(self.rig, loops, calls, rounds)
+    def in_turns(
+        self,
+        loops: Sequence[Workload],
+        calls: int,
+        rounds: int = ROUNDS,
+        seconds: float | None = None,
+    ) -> list[Timing]:
+        """Time each loop in each round, for at least so many calls on that round's inputs.
 
-    def briefly(self, loops: Sequence[Loop]) -> list[Timing]:
-        """Like `in_turns`, but too short for a tail or for a power meter."""
-        return self._timed(replace(self.rig, seconds=_BRIEF_S), loops, _FEW_CALLS, ROUNDS)
-
-    def _timed(self, rig: Rig, loops: Sequence[Loop], calls: int, rounds: int) -> list[Timing]:
+        `seconds` is the length of each, in place of the rig's own.
+        """
+        rig = replace(self.rig, seconds=seconds) if seconds else self.rig
         by_round = []
         for i in range(rounds):
             self._slowdowns.append(slowdown())
@@ -77,13 +79,14 @@ class Stopwatch:
 
 def slowdown() -> float:
     """Return how many times longer some work takes on the clock than on a core, just now."""
-    start_s, end_cpu_s = time.perf_counter(), time.thread_time() + _PROBE_S
+    start_s = time.perf_counter()
+    end_cpu_s = time.thread_time() + _PROBE_S
     while time.thread_time() < end_cpu_s:
         pass
     return (time.perf_counter() - start_s) / _PROBE_S
 
 
-def _one_round(rig: Rig, loop: Loop, calls: int) -> tuple[Any, np.ndarray]:
+def _one_round(rig: Rig, loop: Workload, calls: int) -> tuple[Any, np.ndarray]:
     """Return the loop's `Cost`, and the median and 95th percentile of a call's CPU time in ms."""
     cpu_s: deque[float] = deque(maxlen=_KEPT_CALLS)
 

@@ -19,16 +19,15 @@ from edgefuse.runtime import Runtime
 from edgefuse.tuning.choosing import SAFE_SHARE
 from edgefuse.tuning.quality import Refit
 from edgefuse.tuning.result import Budget, Choice, Setting
-from edgefuse.tuning.search import WITHIN_REACH, Names, Score, promising_sets
+from edgefuse.tuning.search import WITHIN_REACH, CostAndLoss, Names, promising_sets
 from edgefuse.tuning.settings import Settings, fastest, thriftiest, time_settings, with_settings
 from edgefuse.tuning.timing import ROUNDS
-from edgefuse.tuning.variants import Variant, Workshop
+from edgefuse.tuning.variants import Variant, VariantRunner
 
 _EARLY_EXITS = (0.01, 0.03)
-_NOISE = 1.3  # how much too dear a choice may look when it is timed briefly
+_NOISE = 1.3  # how much too slow a choice may look when it is timed briefly
 _FINALISTS = 3
 _CALLS_FOR_A_MEAN = 10
-_WARM_UP_ROWS = 16  # the scheduler spends its first decisions on trials
 
 
 class Origin(NamedTuple):
@@ -43,7 +42,7 @@ class Origin(NamedTuple):
 class Tuner:
     """The choices that have been fitted and timed so far."""
 
-    workshop: Workshop
+    runner: VariantRunner
     budget: Budget
     origins: dict[Choice, Origin] = field(default_factory=dict)
     _worst_shares: dict[Choice, float] = field(default_factory=dict)  # of those timed at length
@@ -51,22 +50,23 @@ class Tuner:
     @property
     def choices(self) -> list[Choice]:
         """Cheapest first."""
-        return sorted(self.origins, key=lambda c: (self._cost(c.p95_ms, c.energy_mj), c.p95_ms))
+        return sorted(self.origins, key=lambda choice: (self.share(choice), choice.p95_ms))
 
     def timed(self, variant: Variant, settings: Settings) -> Settings:
         """Return these places and thread counts, with what the variant's models take in them."""
-        workshop = self.workshop
-        workshop.progress("timing the models", 0)
+        runner = self.runner
+        runner.progress("timing the models", 0)
         fresh = {name: list(map(replace, own)) for name, own in settings.items()}
-        artifact, rows = uncalibrated(variant.setup), workshop.sample.readings
-        time_settings(fresh, artifact, rows, workshop.stopwatch, workshop.overrides)
+        artifact = uncalibrated(variant.setup)
+        rows = runner.sample.readings
+        time_settings(fresh, artifact, rows, runner.stopwatch, runner.overrides)
         return fresh
 
     def try_sets(self, variant: Variant, settings: Settings, *also: Names) -> None:
         """Fit and time the most promising sets of signals, and any that are given."""
         sets = list(dict.fromkeys((*self._shortlist(variant, settings), *also)))
         for i, signals in enumerate(sets):
-            self.workshop.progress("fitting and timing", i / len(sets))
+            self.runner.progress("fitting and timing", i / len(sets))
             self._try_set(variant, settings, signals)
 
     def try_settings(self, origin: Origin, settings: Settings) -> list[Choice]:
@@ -101,7 +101,7 @@ class Tuner:
             for _ in range(min(_FINALISTS, len(shares))):
                 finalists.append(pick(shares))
                 del shares[finalists[-1]]
-            self.workshop.progress("timing the best again", len(self._worst_shares) / len(among))
+            self.runner.progress("timing the best again", len(self._worst_shares) / len(among))
             self._time(list(dict.fromkeys(finalists)), ROUNDS)
         if shares[best] > 1:  # none met it in every round, but one may have in most
             best = min(self._worst_shares.keys() & among, key=self.share)
@@ -114,8 +114,8 @@ class Tuner:
             busy = " The machine was busy, too: try again when it is not."
             raise ConfigError(
                 f"nothing meets {self.budget}. The nearest is {best}."
-                + busy * self.workshop.stopwatch.was_busy
-                + "".join(f"\n{note}" for note in self.workshop.notes)
+                + busy * self.runner.stopwatch.was_busy
+                + "".join(f"\n{note}" for note in self.runner.notes)
             )
         return best
 
@@ -143,13 +143,16 @@ class Tuner:
         prices = np.array([price(names[0]) for names in runs.names])
         whole = variant.refit(specs)
 
-        def score(signals: Names) -> Score:
+        def score(signals: Names) -> CostAndLoss:
             used = runs.needs[[name in signals for name in specs]].any(axis=0)
-            return Score(self._cost(*prices[used].sum(axis=0)), whole.loss_with(signals))
+            ms, mj = prices[used].sum(axis=0)
+            # With no budget every set is within it, and its time still ranks it.
+            cost = ms / 1e9 if self.budget == Budget() else self.budget.share(ms, mj)
+            return CostAndLoss(cost, whole.loss_with(signals))
 
         def is_valid(signals: Names) -> bool:
-            voices = [s for s in signals if not (specs[s].context or specs[s].traits.is_memory)]
-            return len(voices) >= max(config.fusion.min_signals, 1)
+            evidence = [s for s in signals if specs[s].is_evidence]
+            return len(evidence) >= max(config.fusion.min_signals, 1)
 
         return promising_sets(fixed, list(map(frozenset, groups.values())), score, is_valid)
 
@@ -161,7 +164,8 @@ class Tuner:
         costs_ms = {name: thriftiest(settings[name]).p50_ms for name in models}
         has_stages = len(set(models.values())) > 1
         given = variant.setup.config.fusion.early_exit
-        for early_exit in (None, *((given,) if given else _EARLY_EXITS) * has_stages):
+        exits = (given,) if given else _EARLY_EXITS
+        for early_exit in (None, *exits) if has_stages else (None,):
             try:
                 refit = variant.refit(signals, early_exit, costs_ms)
             except (ConfigError, DataError):
@@ -174,22 +178,18 @@ class Tuner:
             if 0 < share <= SAFE_SHARE / _NOISE or least > WITHIN_REACH * _NOISE:
                 return
 
-    def _cost(self, ms: float, mj: float | None) -> float:
-        """Return the share of the budget; with none, the time in units too large to matter."""
-        return ms / 1e9 if self.budget == Budget() else self.budget.share(ms, mj)
-
     def _add(self, origin: Origin, settings: dict[str, Setting]) -> Choice:
         config = origin.artifact.config
         quality = origin.refit.quality if origin.refit else None
         choice = Choice(tuple(config.signals), config.fusion.early_exit, settings, quality)
         choice.forms = {n: form for n, form in origin.variant.forms.items() if n in settings}
         self.origins[choice] = origin
-        self._time([choice], 1)
+        self._time([choice], rounds=1)
         return choice
 
     def _time(self, choices: Sequence[Choice], rounds: int) -> None:
         """Time whole decisions in turns, each round on other rows."""
-        readings = self.workshop.sample.readings
+        readings = self.runner.sample.readings
         calls = _CALLS_FOR_A_MEAN
         if self.budget != Budget():
             calls = max(ENOUGH_CALLS, len(readings) // ROUNDS if rounds > 1 else 0)
@@ -199,18 +199,17 @@ class Tuner:
                 artifact = with_settings(self.origins[choice].artifact, choice.settings)
                 names = {*artifact.config.readings, *artifact.config.checks}
                 rows = [{name: x for name, x in row.items() if name in names} for row in readings]
-                runtime = stack.enter_context(Runtime(artifact, self.workshop.overrides))
-                for row in rows[:_WARM_UP_ROWS]:
-                    runtime.decide(row)
+                runtime = stack.enter_context(Runtime(artifact, self.runner.overrides))
                 loops.append(decision_loop(runtime, rows))
-            timings = self.workshop.stopwatch.in_turns(loops, calls, rounds)
+            timings = self.runner.stopwatch.in_turns(loops, calls, rounds)
         for choice, timing in zip(choices, timings, strict=True):
             specs = self.origins[choice].artifact.config.signals.values()
             declared_ms = sum(spec.cost.ms or 0 for spec in specs if not spec.model)
             choice.p50_ms = timing.p50_ms + declared_ms
             choice.p95_ms = timing.p95_ms + declared_ms
             choice.cpu_ms = timing.cpu_ms + declared_ms
-            choice.energy_mj, choice.energy = timing.energy_mj, timing.energy
+            choice.energy_mj = timing.energy_mj
+            choice.energy = timing.energy
             if rounds > 1:
                 worst_ms = timing.worst_p95_ms + declared_ms
                 self._worst_shares[choice] = self.budget.share(worst_ms, timing.energy_mj)

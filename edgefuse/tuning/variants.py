@@ -13,19 +13,22 @@ from edgefuse.errors import EdgefuseError
 from edgefuse.fitting.pipeline import uncalibrated
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.setup import Setup, open_setup
-from edgefuse.profiling.loops import Loop, signal_loops
+from edgefuse.profiling.loops import Workload, signal_loops
 from edgefuse.runtime import Progress, Runtime
 from edgefuse.runtime.models import Overrides
-from edgefuse.tuning.forms import Ladder, ladder_of
+from edgefuse.tuning.forms import ModelForms, forms_of
 from edgefuse.tuning.quality import Refit
 from edgefuse.tuning.result import Attempt, Form, Harm, Setting
 from edgefuse.tuning.rewrite import with_form
-from edgefuse.tuning.sample import Sample
+from edgefuse.tuning.sample import TuningRows
 from edgefuse.tuning.settings import CLEARLY_LESS, CPU, thriftiest, with_settings
 from edgefuse.tuning.timing import Stopwatch
 
 _TIMED_ROWS = 24
-_LEAST_MS, _LEAST_SHARE = 0.3, 0.05  # of the models' time: less is not worth any risk
+_FEW_CALLS, _BRIEF_S = 4, 0.1  # enough for a mean, though not for a tail or a power meter
+# A model that takes less time than this is not worth any risk.
+_LEAST_MS = 0.3
+_LEAST_SHARE = 0.05  # of all the models' time
 
 
 @dataclass(eq=False)
@@ -51,11 +54,11 @@ class Variant:
 
 
 @dataclass
-class Workshop:
+class VariantRunner:
     """All that is needed to open, time and run any variant of one config."""
 
     folder: Path
-    sample: Sample
+    sample: TuningRows
     stopwatch: Stopwatch
     overrides: Overrides
     progress: Progress
@@ -71,14 +74,15 @@ class Workshop:
             yield Variant(config, forms, setup)
 
     def changed(
-        self, start: Variant, changes: Sequence[tuple[Ladder, Form]]
+        self, start: Variant, changes: Sequence[tuple[ModelForms, Form]]
     ) -> AbstractContextManager[Variant]:
         """Return `opened` for a variant with some more of its models in these forms."""
-        config, forms = start.config, dict(start.forms)
-        for ladder, form in changes:
+        config = start.config
+        forms = dict(start.forms)
+        for model_forms, form in changes:
             if form != Form():
-                config = with_form(config, ladder.names, form, ladder.known)
-                forms |= dict.fromkeys(ladder.names, form)
+                config = with_form(config, model_forms.names, form, model_forms.known)
+                forms |= dict.fromkeys(model_forms.names, form)
         return self.opened(config, forms)
 
     def run(self, variant: Variant) -> None:
@@ -88,10 +92,10 @@ class Workshop:
             self.sample.data, lambda step, share: self.progress(step + forms, share), self.scratch
         )
 
-    def ladders(
+    def shrinkable(
         self, setup: Setup, settings: dict[str, list[Setting]], folder: Path
-    ) -> list[Ladder]:
-        """Return the forms of each model that has any, the dearest model first."""
+    ) -> list[ModelForms]:
+        """Return the forms of each model that has any, the slowest model first."""
         sharing: dict[object, list[str]] = {}
         for name, model in setup.models.items():
             sharing.setdefault(model, []).append(name)
@@ -104,13 +108,17 @@ class Workshop:
                 why = f"it takes only {ms:.2g} ms" if ms else "the rows hold no reading for it"
                 self.notes.append(f"{names[0]} is kept as it is: {why}.")
             else:
-                found.append(ladder_of(setup, names, self.sample.data, folder / f"{i}", self.notes))
-        return [ladder for ladder in found if ladder and (ladder.int8 or ladder.sizes[1:])]
+                found.append(forms_of(setup, names, self.sample.data, folder / f"{i}", self.notes))
+        return [
+            model_forms
+            for model_forms in found
+            if model_forms and (model_forms.int8 or model_forms.sizes[1:])
+        ]
 
     @contextmanager
     def loops(
         self, variants: Sequence[Variant], names: Collection[str], settings: dict[str, Setting]
-    ) -> Iterator[list[Loop]]:
+    ) -> Iterator[list[Workload]]:
         """Yield a loop for each variant's named models, in their places and with no fallback."""
         only = {name: Setting(own.place[:1], own.threads) for name, own in settings.items()}
         with ExitStack() as stack:
@@ -125,7 +133,7 @@ class Workshop:
     def cheapest_within(
         self,
         start: Variant,
-        ladder: Ladder,
+        model_forms: ModelForms,
         settings: dict[str, Setting],
         harm_of: Callable[[Variant, float], Harm],
         limit: float,
@@ -137,13 +145,15 @@ class Workshop:
         after each form that fails, so however many are tried, the chance that a harmful one passes
         is under twice the first. It extends fixed-sequence testing to go on past a near miss.
         """
-        best, first, name = start, 1, ladder.names[0]
-        for is_int8 in (True, False) if ladder.int8 else (False,):
-            for step in range(0 if is_int8 else first, len(ladder.sizes)):
-                attempt = Attempt(name, form := ladder.form(step, is_int8))
-                self.progress(f"timing {name}, {form}", step / len(ladder.sizes))
+        best = start
+        first = 1
+        name = model_forms.names[0]
+        for is_int8 in (True, False) if model_forms.int8 else (False,):
+            for step in range(0 if is_int8 else first, len(model_forms.sizes)):
+                attempt = Attempt(name, form := model_forms.form(step, is_int8))
+                self.progress(f"timing {name}, {form}", step / len(model_forms.sizes))
                 try:
-                    with self.changed(start, [(ladder, form)]) as variant:
+                    with self.changed(start, [(model_forms, form)]) as variant:
                         attempt.ms, best_ms = self._costs_ms([variant, best], name, settings)
                         if attempt.ms < CLEARLY_LESS * best_ms:
                             self.run(variant)
@@ -156,7 +166,8 @@ class Workshop:
                     if not step:  # int8 that gains nothing here will not at another size
                         break
                 elif harm.bound <= limit:
-                    best, first = variant, step + 1
+                    best = variant
+                    first = step + 1
                 else:
                     chance /= 2
                     if harm.share > limit:
@@ -168,5 +179,5 @@ class Workshop:
     ) -> list[float]:
         """Return one model's CPU time in each variant; on an accelerator, its latency."""
         with self.loops(variants, [name], settings) as loops:
-            timings = self.stopwatch.briefly(loops)
+            timings = self.stopwatch.in_turns(loops, _FEW_CALLS, seconds=_BRIEF_S)
         return [own.cpu_ms if settings[name].place[0] == CPU else own.p50_ms for own in timings]

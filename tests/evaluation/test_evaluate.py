@@ -94,7 +94,7 @@ def test_the_rivals_by_hand():
     assert rivals.average(p, quality, prior)[0, 0] == approx(0.7)
     assert rivals.quality_weighted_mean(p, quality, prior)[0, 0] == approx(1.1 / 1.5)
     assert rivals.naive_bayes(p, quality, prior)[0, 0] == approx(0.48 / 0.56)
-    assert rivals.dempster_shafer(p, quality, prior, doubt=0)[0, 0] == approx(0.64 / 0.78)
+    assert rivals.dempster_shafer(p, quality, prior, ignorance=0)[0, 0] == approx(0.64 / 0.78)
 
 
 def test_lift_keeps_a_signal_that_only_catches_the_rare_costly_class():

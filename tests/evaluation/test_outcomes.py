@@ -120,7 +120,7 @@ def test_the_interval_of_auroc_covers_the_truth():
     for _ in range(100):
         labels = (rng.random(200) < 0.15).astype(int)
         yes = 1 / (1 + np.exp(-(1.8124 * labels + rng.normal(size=200))))  # AUROC is 0.9
-        truth = Truth.of(labels, None, np.ones(200), None)
+        truth = Truth(np.arange(200), None, labels, None, np.ones(200), None, None, 0)
         low, high = detect(Answers(truth, np.c_[1 - yes, yes], labels, labels), [1]).intervals[
             "auroc"
         ]

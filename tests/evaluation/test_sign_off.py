@@ -277,3 +277,9 @@ def test_a_reading_times_ten_saturates_and_never_wraps(dtype):
 def test_the_cut_offs_are_exact(rule, expected):
     fitted = edgefuse.fit(LINE | {"prior": None, "decision": rule}, line_rows(600, 0.3, 0))
     assert edgefuse.evaluate(fitted, line_rows(100, 0.3, 1)).cut_offs["defect"] == approx(expected)
+
+
+def test_a_title_needs_a_report_and_the_demo_s_report_spares_a_log(artifact, tmp_path):
+    assert "--report" in cli("evaluate", "a.efz", "rows.npz", "--title", "Line", status=2).stderr
+    live(artifact, tmp_path / "audit.db", problem(20)[1])
+    assert "is an audit log" in cli("demo", "--report", tmp_path / "audit.db", status=2).stderr

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 
 import edgefuse
 from edgefuse.cli import cli
-from edgefuse.cli.run import _Table
+from edgefuse.cli.run import _RowPrinter
 from edgefuse.field.sources import capture
 from edgefuse.field.sources.spec import SourceSpec
 from tests.field.helpers import rows_of
@@ -136,7 +136,7 @@ def test_a_period_hears_and_keeps_all_of_its_sound(artifact, tmp_path, log):
 
 def test_the_table_says_when_in_a_recording(capsys):
     record = {"label": "red", "confidence": 1, "action": "act", "reason": None, "missing": {}}
-    _Table(("red",)).write(json.dumps(record | {"time": 3659.97}))
+    _RowPrinter(("red",)).write([record | {"time": 3659.97}])
     heads, row = map(str.split, capsys.readouterr().out.splitlines())
     assert (heads[:3], row[:3]) == (["Row", "Time", "Label"], ["1", "1:01:00.0", "red"])
 

@@ -9,11 +9,13 @@ import yaml
 from PIL import Image
 
 import edgefuse
+from edgefuse.config.loading import load_config
 from edgefuse.data import Dataset
-from edgefuse.profiling.loops import Loop
+from edgefuse.profiling.loops import Workload
 from edgefuse.profiling.rig import Rig
 from edgefuse.tuning import harm, sample, settings, timing, variants
 from edgefuse.tuning.quantise import quantise
+from tests.field.sensors import write_video
 from tests.helpers import cli
 from tests.media.makers import loudness
 from tests.model_makers import onnx_graph, tflite_dense
@@ -149,7 +151,7 @@ def test_frames_that_differ_only_by_noise_count_once():
 @pytest.mark.parametrize("burst", [1, 5])
 def test_a_form_over_the_limit_seldom_passes_though_changes_come_in_bursts(burst):
     rng, old = np.random.default_rng(0), np.ones((600, 1), bool)
-    rows = sample.Sample(Dataset("", 600, {}), np.ones(600), [])
+    rows = sample.TuningRows(Dataset("", 600, {}), np.ones(600), [])
 
     def passes(share):
         new = (rng.random((600 // burst, 1)) > share).repeat(burst, axis=0)
@@ -162,7 +164,7 @@ def test_a_form_over_the_limit_seldom_passes_though_changes_come_in_bursts(burst
 def test_lost_finds_count_however_many_frames_are_empty():
     old = np.arange(5000)[:, None] % 25 == 0
     new = old & (np.arange(5000)[:, None] % 100 > 0)
-    rows = sample.Sample(Dataset("", 5000, {}), np.ones(5000), [])
+    rows = sample.TuningRows(Dataset("", 5000, {}), np.ones(5000), [])
     found = harm.changed_answers(new, old, np.ones(1, bool), rows, harm.CHANCE)
     assert (found.share, found.finds_lost) == pytest.approx((0.01, 0.25)) and found.bound > 0.25
 
@@ -278,6 +280,21 @@ def test_loops_take_turns_and_a_busy_machine_is_judged_by_cpu_time(monkeypatch, 
         timing.time.sleep(0.02)
 
     stopwatch = timing.Stopwatch(Rig(0.001, root=tmp_path))
-    first, _ = stopwatch.in_turns([Loop(wait, ["a"]), Loop(wait, ["b"])], 1)
+    first, _ = stopwatch.in_turns([Workload(wait, ["a"]), Workload(wait, ["b"])], 1)
     assert "".join(order) == "ababab"
     assert stopwatch.was_busy == is_busy == (first.p95_ms < 20)
+
+
+def test_a_limit_that_would_keep_every_frame_is_refused_before_the_video_is_read(tmp_path):
+    config = config_of(spot_detector(tmp_path / "m.onnx"))
+    with pytest.raises(edgefuse.ConfigError, match=r"at least 0\.001"):
+        edgefuse.tune(config, tmp_path / "absent.mp4", max_changed=1e-6)
+
+
+def test_few_large_frames_are_held_for_timing(tmp_path, monkeypatch):
+    frames = scenes(LARGE, 40)["frame"]
+    video = write_video(tmp_path / "v.mkv", frames)
+    config, folder = load_config(config_of(spot_detector(tmp_path / "m.onnx")))
+    monkeypatch.setattr(sample, "_TIMED_BYTES", 4 * frames[0].nbytes)
+    rows = sample.unlabelled_sample(video, config, folder, 0.02, tmp_path, lambda *_: None)
+    assert (rows.data.n_rows, len(rows.readings)) == (40, 5)

@@ -13,9 +13,9 @@ from edgefuse.profiling.rig import Rig
 from edgefuse.runtime.models import Overrides
 from edgefuse.tuning import settings, tune
 from edgefuse.tuning.choosing import favourite
-from edgefuse.tuning.result import Budget, Choice, Limit, Quality, Setting
+from edgefuse.tuning.result import Budget, Choice, Quality, Setting, Tolerance
 from edgefuse.tuning.rewrite import tuned_config
-from edgefuse.tuning.search import Score, promising_sets
+from edgefuse.tuning.search import CostAndLoss, promising_sets
 from tests.helpers import cli
 from tests.model_makers import onnx_dense
 from tests.profiling.boards import ina219
@@ -97,7 +97,7 @@ def test_energy_is_measured_or_a_labelled_estimate_or_refused(tmp_path):
     def tuned(**keys):
         rig = Rig(root=tmp_path, **keys)
         given = priced(x=1), sensors({"x": 2}), Budget(max_mj=1e5)
-        return tune.tune(*given, rig, Overrides(), lambda *_: None, Limit()).best
+        return tune.tune(*given, rig, Overrides(), lambda *_: None, Tolerance()).best
 
     with pytest.raises(edgefuse.ConfigError, match="--watts-per-core"):
         tuned()
@@ -112,7 +112,7 @@ def test_the_search_finds_a_good_set_of_24_without_trying_them_all():
 
     def score(names):
         scored.append(own := [int(name) for name in names])
-        return Score(costs[own].sum() / 3, 1 / (1 + gains[own].sum()))
+        return CostAndLoss(costs[own].sum() / 3, 1 / (1 + gains[own].sum()))
 
     groups = [frozenset([str(i)]) for i in range(24)]
     sets = promising_sets(frozenset(), groups, score, bool)

@@ -20,7 +20,8 @@ _LINE = re.compile(r"(\w+)_([AV]) +(?:current|volt)\(\d+\)=(-?[\d.]+)[AV]")
 
 def find(root: Path) -> list[Meter]:
     """Return the sum of the PMIC's output rails."""
-    board, program = detect_board(root), vcgencmd.locate(root)
+    board = detect_board(root)
+    program = vcgencmd.locate(root)
     if board.family == "raspberry-pi" and board.soc not in (PI_5_SOC, None):
         raise MeterUnavailable(
             "absent",

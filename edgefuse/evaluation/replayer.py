@@ -26,7 +26,7 @@ from edgefuse.field.log.reviewed import read_streams
 from edgefuse.fitting.baseline import share_fitted_on
 from edgefuse.fitting.findings import has_face_value, raw_fuser
 from edgefuse.fitting.prior import declared_log_prior
-from edgefuse.fitting.rows import Rows, random_sample
+from edgefuse.fitting.rows import Rows, group_indexes, random_sample
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.softmax import sigmoid, softmax
 from edgefuse.runtime import Batch, Progress, Runtime
@@ -37,12 +37,12 @@ from edgefuse.runtime.scope import Scopes
 
 
 @dataclass
-class Trial:
-    """Every model has run on every row, so nothing here runs one again.
+class Replayer:
+    """Decides on labelled rows as often as is needed. The models have run, so none runs again.
 
     Attributes
     ----------
-    rows : those with no label only feed the history and the watch
+    rows : those with no label only feed the history and fault detection
     data : the readings behind `rows`; None for a log
     site, task, exits_early, watches : as the artifact was loaded
     n_actions, n_checked : in a log, its actions, and those of them that were fairly reviewed
@@ -66,7 +66,7 @@ class Trial:
         progress: Progress | None,
         others: Sequence[str] = (),
         runs: Runs | None = None,
-    ) -> Trial:
+    ) -> Replayer:
         """Read data or a log. A label among `others` that the artifact lacks counts as none."""
         data = None
         counts = 0, 0
@@ -82,23 +82,32 @@ class Trial:
         return cls(runtime.artifact, rows, data, *loaded, *counts)
 
     @property
-    def classes(self) -> tuple[str, ...]:
-        return self.artifact.config.classes
+    def config(self) -> Config:
+        return self.artifact.config
 
     @property
     def is_log(self) -> bool:
-        """Whether the rows are a log's: weighted already, and too scattered to be watched."""
+        """Whether the rows are a log's: weighted already, and too scattered for fault detection."""
         return self.rows.from_log is not None and bool(self.rows.from_log.any())
 
     @cached_property
     def truth(self) -> Truth:
-        config, rows, prior = self.artifact.config, self.rows, None
+        config = self.config
+        rows = self.rows
+        prior = None
         if config.prior is not None and not self.is_log:
             prior = self.artifact.fuser.prior
             if not config.multi_label:
                 prior = np.exp(declared_log_prior(config.prior, config.classes))
-        return replace(
-            Truth.of(rows.labels, rows.group, rows.weights, prior),
+        # Labels are (rows,) with -1 for unknown, or (rows, classes) with NaN.
+        known = np.nonzero(rows.labels >= 0)
+        return Truth(
+            rows=known[0],
+            columns=known[1] if config.multi_label else None,
+            values=rows.labels[known].astype(np.intp),
+            groups=group_indexes(rows.group),
+            row_weights=rows.weights,
+            prior=prior,
             normal=normal_class(self.artifact),
             heaviest=self.n_actions / max(self.n_checked, 1),
         )
@@ -107,21 +116,23 @@ class Trial:
     def known(self) -> RowMetadata:
         """A check that the rows do not record is taken as passed, or nothing would be acted on."""
         passed = np.ones(len(self.rows), np.float32)
-        checks = {name: self._columns.get(name, passed) for name in self.artifact.config.checks}
-        metadata = RowMetadata.of(self.rows, self.artifact.config, self.site, self.task)
+        checks = {name: self._columns.get(name, passed) for name in self.config.checks}
+        metadata = RowMetadata.of(self.rows, self.config, self.site, self.task)
         return replace(metadata, checks=checks)
 
     @property
     def was_fitted_on(self) -> bool:
         """Whether many of these rows are among those that the artifact was fitted on."""
-        sketch, config = self.artifact.report.fingerprint, self.artifact.config
+        sketch = self.artifact.report.fingerprint
+        config = self.config
         return share_fitted_on(sketch, self.rows.outputs, config) >= 0.25
 
     @property
-    def silent(self) -> list[str]:
+    def absent_signals(self) -> list[str]:
         """The signals whose readings are missing from every row."""
-        config, speaks = self.artifact.config, self.rows.outputs.present.sum(axis=0) > 0
-        return [name for name in compress(config.signals, ~speaks) if config.readings_of(name)]
+        config = self.config
+        is_given = self.rows.outputs.present.sum(axis=0) > 0
+        return [name for name in compress(config.signals, ~is_given) if config.readings_of(name)]
 
     @property
     def notes(self) -> list[str]:
@@ -136,14 +147,14 @@ class Trial:
             notes.append(
                 "Early exit ran some signals only on hard rows, which makes them look weak."
             )
-        if share := self.artifact.config.decision.spot_check:
+        if share := self.config.decision.spot_check:
             notes.append(f"Spot checks also send {100 * share:g}% of the actions to a person.")
-        if unrecorded := [n for n in self.artifact.config.checks if n not in self._columns]:
+        if unrecorded := [n for n in self.config.checks if n not in self._columns]:
             notes.append(f"The rows do not record {listed(unrecorded)}, which is taken as passed.")
         return notes
 
     def decide(self, outputs: Outputs | None = None, order: np.ndarray | None = None) -> Batch:
-        """Decide as the runtime would. The watch follows `order`, or else the rows' times."""
+        """Decide as the runtime would. Fault detection follows `order`, or else the times."""
         return replay(
             self._scopes,
             self.rows.outputs if outputs is None else outputs,
@@ -153,11 +164,12 @@ class Trial:
         )
 
     def with_only(self, keep: np.ndarray, early_exit: bool = True) -> Batch:
-        """Decide, with no watch, on the signals kept: bool (signals,) or (rows, signals)."""
+        """Decide, with no fault detection, on some signals: bool (signals,) or (rows, signals)."""
         # A history is worked out afresh from the times, unless it is itself hidden.
         forgets = keep.ndim == 1 and (self._is_memory & ~keep).any()
         known = replace(self.known, time=None) if forgets else self.known
-        outputs, exits = self.rows.outputs.only(keep), early_exit and self.exits_early
+        outputs = self.rows.outputs.only(keep)
+        exits = early_exit and self.exits_early
         return replay(self._scopes, outputs, known, early_exit=exits, watch=False)
 
     def alone(self, signal: int) -> Batch:
@@ -169,7 +181,8 @@ class Trial:
 
     def at_face_value(self, signal: int | None) -> tuple[np.ndarray, np.ndarray] | None:
         """Return `by_answer` for an uncalibrated signal, or for all, where it has a meaning."""
-        config, outputs = self.artifact.config, self.rows.outputs
+        config = self.config
+        outputs = self.rows.outputs
         raw = raw_fuser(
             config, [m.width for m in self.artifact.fuser.maps], self.artifact.galleries
         )
@@ -189,23 +202,21 @@ class Trial:
     def by_answer(
         self, probabilities: np.ndarray, used: np.ndarray, signal: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return probabilities (answers, classes), and bool (answers,): those that it spoke on."""
+        """Return probabilities (answers, classes), and bool (answers,): where it had an output."""
         truth = self.truth
         given = used[truth.rows]
         if signal is not None and truth.columns is not None:
             given &= self.artifact.fuser.sees[signal, truth.columns]
         return truth.table(probabilities), given
 
-    def sample(self, most_rows: int) -> Trial:
+    def sample(self, most_rows: int) -> Replayer:
         """Return about so many of the labelled rows, in their order."""
         labelled = np.flatnonzero(self.rows.has_label)
-        return self.take(labelled[random_sample(len(labelled), most_rows, seed=0)])
-
-    def take(self, picked: np.ndarray) -> Trial:
+        picked = labelled[random_sample(len(labelled), most_rows, seed=0)]
         return replace(self, rows=self.rows.take(picked), data=self.data and self.data.take(picked))
 
     @cached_property
-    def recalled(self) -> Trial:
+    def recalled(self) -> Replayer:
         """The same rows with each history's output written in, and so with no times."""
         if not self._is_memory.any():
             return self
@@ -213,14 +224,14 @@ class Trial:
         return replace(self, rows=replace(self.rows, outputs=outputs, time=None))
 
     def row_name(self, row: int) -> str:
-        """Name a row by its place in the data and any file that it reads; in a log, by its time."""
+        """Name a row by its position and any file that it reads; in a log, by its time."""
         if self.data is None:
             assert self.rows.time is not None
             return f"{datetime.fromtimestamp(self.rows.time[row], timezone.utc):%Y-%m-%d %X} UTC"
         cells = (column[row] for column in self._columns.values() if column.dtype == object)
         file = next((f" ({cell.name})" for cell in cells if isinstance(cell, Path)), "")
-        place = self.data.where(row).removeprefix(f"{self.data.source}, ")
-        return place if self.data.unit == "file" else place + file
+        where = self.data.where(row).removeprefix(f"{self.data.source}, ")
+        return where if self.data.unit == "file" else where + file
 
     def _one(self, signal: int) -> np.ndarray:
         return np.arange(len(self._is_memory)) == signal
@@ -235,7 +246,7 @@ class Trial:
 
     @cached_property
     def _is_memory(self) -> np.ndarray:
-        return np.array([spec.traits.is_memory for spec in self.artifact.config.signals.values()])
+        return np.array([spec.traits.is_memory for spec in self.config.signals.values()])
 
 
 def _count_actions(log: Any) -> tuple[int, int]:
@@ -245,7 +256,8 @@ def _count_actions(log: Any) -> tuple[int, int]:
 
 
 def _labelled(source: Any, config: Config, others: Sequence[str]) -> Dataset:
-    foreign, n_classes = tuple(n for n in others if n not in config.classes), len(config.classes)
+    foreign = tuple(n for n in others if n not in config.classes)
+    n_classes = len(config.classes)
     try:
         return read_data(source, config, labelled=True)
     except DataError:
