@@ -21,7 +21,8 @@ from edgefuse.errors import ArtifactError
 from edgefuse.limits import MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES
 
 FORMAT_VERSION = 3
-MANIFEST, ARRAYS = "manifest.json", "arrays.bin"
+MANIFEST = "manifest.json"
+ARRAYS = "arrays.bin"
 _DTYPES = ("<f4", "<f8", "<i4", "<i8", "<u4", "<u8", "|u1", "|i1", "|b1")
 
 
@@ -53,7 +54,7 @@ class ArrayReader:
     def __call__(self, reference: Any) -> np.ndarray:
         dtype, shape, start = reference
         if dtype not in _DTYPES or start != self._end or min(shape, default=0) < 0:
-            raise ValueError("an array is out of place")
+            raise ValueError("an array is not where it should be")
         array = np.frombuffer(self._block, dtype, math.prod(shape), start).reshape(shape).copy()
         self._end += array.nbytes
         self.arrays.append(array)

@@ -1,22 +1,23 @@
-"""What an artifact holds."""
+"""The artifact: what it holds, and saving and reading it."""
 
 from __future__ import annotations
 
 import os
 import zlib
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import InitVar, asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from edgefuse.artifact import container, fields
 from edgefuse.artifact.migration import from_stored
 from edgefuse.artifact.models import ModelRecord
+from edgefuse.artifact.overwriting import check_overwrite
+from edgefuse.artifact.records import Correction, FitReport, most_specific
 from edgefuse.artifact.reference import Reference
 from edgefuse.config.checks import check_config
 from edgefuse.config.schema import to_plain
@@ -32,83 +33,8 @@ ArtifactSource: TypeAlias = "str | os.PathLike[str] | Artifact"
 
 
 @dataclass(eq=False)
-class SummaryRow:
-    """A signal or the fusion before and after calibration, on rows that were not fitted on."""
-
-    name: str
-    n_rows: int
-    accuracy_after: float
-    ece_after: float
-    accuracy_before: float | None = None  # a category has no "before"
-    ece_before: float | None = None
-    f1_after: float | None = None  # with `multi_label`, where the others count each yes or no
-    f1_before: float | None = None
-
-
-@dataclass(eq=False)
-class FitReport:
-    """What `fit` found and chose.
-
-    Attributes
-    ----------
-    n_rows : labelled rows fitted on; 0 for an uncalibrated artifact
-    chosen : by signal, and under "fusion" and "early exit", what was chosen, in words
-    fingerprint : uint32, hashes of a few fit rows, by which `evaluate` knows them again
-    signal_rows : by signal, the labelled rows that it had
-    refit_of : the id of the artifact that it was fitted `--from`
-    """
-
-    n_rows: int = 0
-    data: str = ""
-    chosen: dict[str, str] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    summary: tuple[SummaryRow, ...] = ()
-    fingerprint: np.ndarray | None = None
-    signal_rows: dict[str, int] = field(default_factory=dict)
-    refit_of: str | None = None
-
-
-@dataclass(eq=False)
-class Correction:
-    """A recalibration for one site and task; "" stands for any.
-
-    Attributes
-    ----------
-    weights, offset : (classes, classes) or a diagonal, and (classes,), as for `Fuser.compose`
-    rules : the renewed decision rules, by task
-    id : a name that outlives `enroll`, by which the monitor knows that a site has not changed
-    """
-
-    site: str
-    task: str
-    weights: np.ndarray
-    offset: np.ndarray
-    rules: dict[str, Rule]
-    n_rows: int = 0
-    id: str = ""
-
-    def __post_init__(self) -> None:
-        self.id = self.id or f"{zlib.crc32(self.weights.tobytes() + self.offset.tobytes()):08x}"
-
-
-class _Scoped(Protocol):
-    site: str
-    task: str
-
-
-Scoped = TypeVar("Scoped", bound=_Scoped)
-
-
-def most_specific(corrections: Iterable[Scoped], site: str, task: str) -> Scoped | None:
-    """Return the correction that applies at a site for a task."""
-    by_scope = {(c.site, c.task): c for c in corrections}
-    scopes = ((site, task), (site, ""), ("", task), ("", ""))
-    return next((by_scope[scope] for scope in scopes if scope in by_scope), None)
-
-
-@dataclass(eq=False)
 class Artifact:
-    """A baked calibration: everything that deciding needs but the readings.
+    """What `fit` makes and `load` runs: everything that deciding needs, except the readings.
 
     Attributes
     ----------
@@ -140,13 +66,7 @@ class Artifact:
     health: Health | None = None
     overlooked: dict[str, float] = field(default_factory=dict)
     outranked: dict[str, dict[str, float]] = field(default_factory=dict)
-    if TYPE_CHECKING:
-        based_on: dict[Path, str | None] = field(default_factory=dict)
-    else:  # no field, so never stored, but `dataclasses.replace` hands it on
-        based_on: InitVar[Any] = ()
-
-        def __post_init__(self, based_on: Any) -> None:
-            self.based_on = dict(based_on)
+    based_on: dict[Path, str | None] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.config.classes)} classes, {len(self.config.signals)} signals"
@@ -162,13 +82,21 @@ class Artifact:
         """A short name for this calibration. It is worked out once, and then kept in the file."""
         return _id_of(*self._plain())
 
+    def amended(self, **changes: Any) -> Artifact:
+        """Return a changed copy that remembers the fit, and the files, that it came from."""
+        copy = replace(self, enrolled_from=self.enrolled_from or self.id, **changes)
+        copy.based_on.update(self.based_on)
+        return copy
+
     def calibration(self, site: str = "", task: str = "") -> tuple[Fuser, Rule]:
         """Return what decides at a site for a task; the general one where they are unknown."""
         correction = self.correction(site, task)
-        fuser, rules = self.fuser, self.rules
+        fuser = self.fuser
+        rules = self.rules
         if correction is not None:
-            fuser, rules = fuser.compose(correction.weights, correction.offset), correction.rules
-        rule = rules.get(task) or self.rules.get(task) or rules.get("") or self.rules[""]
+            fuser = fuser.compose(correction.weights, correction.offset)
+            rules = rules | correction.rules
+        rule = rules.get(task) or rules[""]
         return fuser, rule.sites.get(site, rule)
 
     @property
@@ -180,8 +108,8 @@ class Artifact:
     @property
     def enrolled(self) -> tuple[str, ...]:
         """The people who have examples from `enroll`."""
-        found = (g.classes[self.enrolled_examples(n)].tolist() for n, g in self.galleries.items())
-        return tuple(self.config.classes[k] for k in sorted(set().union(*found)))
+        found = {k for n, g in self.galleries.items() for k in g.classes[self.enrolled_examples(n)]}
+        return tuple(self.config.classes[k] for k in sorted(found))
 
     def enrolled_examples(self, name: str) -> np.ndarray:
         """Return bool (examples,): those of a gallery that may have come from `enroll`."""
@@ -192,7 +120,7 @@ class Artifact:
 
     def correction(self, site: str, task: str) -> Correction | None:
         """Return the most specific correction that applies."""
-        # A correction for any site would not keep the promise at one that has its own rule.
+        # A correction for any site would not meet the limits at one that has its own rule.
         has_own = any(site in rule.sites for rule in self.rules.values())
         return most_specific([c for c in self.corrections if c.site or not has_own], site, task)
 
@@ -212,7 +140,8 @@ class Artifact:
 
     def describe(self) -> dict[str, Any]:
         """Return what `edgefuse inspect --json` prints."""
-        config, report = self.config, self.report
+        config = self.config
+        report = self.report
         gates = self.fuser.gates(np.ones(len(config.signals), np.float32)).tolist()
         signals = {
             name: {
@@ -252,10 +181,10 @@ class Artifact:
     def save(
         self, path: str | os.PathLike[str], *, embed_models: bool = False, force: bool = False
     ) -> Path:
-        """Write the file by rename. Models are named relative to it, unless embedded.
+        """Write the file in one step. Models are named relative to it, unless embedded.
 
-        Without `force`, it will not write over people whom `enroll` added and that it lacks, nor
-        over a file that something else has rewritten since this was made from it.
+        Without `force`, it refuses to undo an `enroll` that the file holds, or to replace a file
+        that something else has rewritten since this artifact was made from it.
         """
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"expected a path to save to, not a {type(path).__name__}.")
@@ -263,7 +192,8 @@ class Artifact:
         manifest, arrays = self._plain()
         members: dict[str, container.Stored] = {}
         for i, (key, record) in enumerate(self.models.items()):
-            model, stored = Path(record.path), manifest["models"][key]
+            model = Path(record.path)
+            stored = manifest["models"][key]
             if embed_models or record.embedded is not None:
                 stored["path"] = model.name
                 members |= {f"models/{i}/{name}": file for name, file in record.checked().items()}
@@ -272,8 +202,7 @@ class Artifact:
                 stored["path"] = Path(relative).as_posix()
         with container.locked(target.parent):
             if not force and (old := Artifact.at(target)):
-                self._keep_changes(old, target)
-                self._keep_people(old, target)
+                check_overwrite(self, old, target)
             container.pack(target, {"id": self.id, **manifest}, arrays, members)
         self.based_on[target] = self.id
         return Path(path)
@@ -294,7 +223,8 @@ class Artifact:
             artifact = from_stored(cls, manifest, arrays, version)
             if not (id.isalnum() and artifact._are_finite(arrays.arrays)):
                 raise ValueError("it holds values that are not valid")
-            vars(artifact)["id"] = artifact.based_on[path] = id
+            artifact.id = id
+            artifact.based_on[path] = id
             artifact._attach_models(path.parent, members)
             artifact._check()
         except ArtifactError as error:
@@ -314,30 +244,6 @@ class Artifact:
         with suppress(ArtifactError):
             return cls.read(path)
         return None
-
-    def _keep_changes(self, old: Artifact, path: Path) -> None:
-        """Refuse to write over what another writer has put at `path` meanwhile."""
-        if self.based_on.get(path, old.id) != old.id != self.id:
-            raise ArtifactError(
-                f"{path} was rewritten meanwhile, by `fit`, `enroll` or the review page, so "
-                "nothing was written over it. Do this again, on the new file."
-            )
-
-    def _keep_people(self, old: Artifact, path: Path) -> None:
-        """Refuse to undo, unasked, what `enroll` did to the artifact that is at `path`."""
-        before, now = (
-            Counter(one.config.classes[k] for g in one.galleries.values() for k in g.classes)
-            for one in (old, self)
-        )
-        changed = {name for name in old.enrolled if now[name] < before[name]}
-        changed |= {name for name in old.config.removed if now[name] and not before[name]}
-        changed.difference_update(self.config.removed)
-        if changed and self.galleries and old.id != self.report.refit_of:
-            raise ArtifactError(
-                f"writing over {path} would undo the enrolment or removal of "
-                f"{', '.join(map(repr, sorted(changed)[:20]))}. To keep that, fit with --from "
-                f"{path.name} (in Python, from_=). To start afresh, delete the file first."
-            )
 
     def _plain(self) -> tuple[dict[str, Any], bytes]:
         arrays = container.ArrayWriter()
@@ -360,28 +266,26 @@ class Artifact:
             raise ValueError("it holds files that the manifest does not list")
 
     def _check(self) -> None:
-        config, fuser = self.config, self.fuser
+        config = self.config
+        fuser = self.fuser
         check_config(config)
         fuser.check()
-        n_classes, n_signals = len(config.classes), len(config.signals)
+        n_classes = len(config.classes)
+        n_signals = len(config.signals)
         fitted_for = fuser.n_classes, len(fuser.maps), fuser.multi_label
         if fitted_for != (n_classes, n_signals, config.multi_label) or "" not in self.rules:
             raise ValueError("the calibration does not fit the config")
         for (name, signal), signal_map in zip(config.signals.items(), fuser.maps, strict=True):
             own = [signal, signal.crop.detector("")] if signal.crop else [signal]
             files = {m for x in own for m in (x.model, *(p.model for p in x.place))} - {None}
-            width = 0 if signal.traits.is_category else len(config.classes_of(name))
-            if signal.traits.is_value:
-                width = 1
-            elif signal.traits.has_gallery:
-                width, _ = self.galleries[name].vectors.shape
+            width = output_width(config, self.galleries, name)
             fits = signal_map.width == width or (signal_map.width, width) == (1, 2)
             fits &= not signal.traits.is_memory or signal.half_life_s is not None
             if not fits or not files <= self.models.keys():
                 raise ValueError(f"the signal {name!r} does not fit its calibration")
         for correction in self.corrections:
-            shapes = (correction.weights.shape, correction.offset.shape)
-            if shapes not in (((n_classes,) * n, (n_classes,)) for n in (1, 2)):
+            fits = correction.weights.shape in ((n_classes,), (n_classes, n_classes))
+            if not fits or correction.offset.shape != (n_classes,):
                 raise ValueError("a correction does not fit the classes")
         for rules in (self.rules, *(correction.rules for correction in self.corrections)):
             for rule in rules.values():
@@ -394,6 +298,15 @@ class Artifact:
             specs = list(config.signals.values())
             if any(specs[s].traits.is_memory for stage in self.early_exit.stages for s in stage):
                 raise ValueError("early exit cannot run `history` as a stage")
+
+
+def output_width(config: Config, galleries: Mapping[str, Gallery], name: str) -> int:
+    """Return how many numbers a signal gives the fuser. Of two classes, it may also give one."""
+    traits = config.signals[name].traits
+    if traits.has_gallery:
+        n_examples, _ = galleries[name].vectors.shape
+        return n_examples
+    return int(traits.is_value) if traits.is_learnt else len(config.classes_of(name))
 
 
 def _id_of(manifest: dict[str, Any], arrays: bytes) -> str:

@@ -145,7 +145,8 @@ class FlatTable:
         return at and struct.unpack_from("<" + code, self._data, at)[0]
 
     def _field(self, slot: int) -> int:
-        layout, entry = self._at - self._read("i", self._at), 4 + 2 * slot
+        layout = self._at - self._read("i", self._at)
+        entry = 4 + 2 * slot
         offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
         return offset and self._at + offset
 

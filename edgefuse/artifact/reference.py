@@ -57,8 +57,8 @@ class Reference:
         """Return the recipes, having checked every field: they come from an artifact."""
         try:
             recipes = {name: Recipe(*fields) for name, fields in json.loads(self.recipes).items()}
-            sound = (
-                all(map(_is_sound, recipes.values()))
+            is_valid = (
+                all(map(_is_valid, recipes.values()))
                 and self.columns.dtype.kind == "i"
                 and self.columns.shape == self.outputs.shape
                 and self.columns.ndim == 2
@@ -66,14 +66,15 @@ class Reference:
                 and 0 <= self.columns.min() <= self.columns.max() < self.width
             )
         except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
-            sound = False
-        if not sound:
+            is_valid = False
+        if not is_valid:
             raise ModelError("the artifact's reference outputs are damaged. Fit it again.")
         return recipes
 
     def difference(self, outputs: np.ndarray, rows: range, traits: Traits, coarse: bool) -> float:
         """Measure outputs (len(rows), width) against the reference, as a share of its spread."""
-        expected, found = self.outputs[rows], np.take_along_axis(outputs, self.columns[rows], 1)
+        expected = self.outputs[rows]
+        found = np.take_along_axis(outputs, self.columns[rows], 1)
         known = np.isfinite(expected)
         if not np.isfinite(found[known]).all():
             return math.inf
@@ -91,8 +92,9 @@ class Reference:
         return math.sqrt(np.mean((found - expected)[known] ** 2)) / max(spread, 1e-6)
 
 
-def _is_sound(recipe: Recipe) -> bool:
-    shape, inner = tuple(recipe.shape), recipe.quantiles
+def _is_valid(recipe: Recipe) -> bool:
+    shape = tuple(recipe.shape)
+    inner = recipe.quantiles
     ends = np.array([recipe.low, *(inner or ()), recipe.high], np.float64)
     return (
         0 < math.prod(shape) <= MOST_VALUES
@@ -105,7 +107,8 @@ def _is_sound(recipe: Recipe) -> bool:
 
 def _as_evidence(values: np.ndarray, traits: Traits, coarse: bool) -> np.ndarray:
     """Put outputs on the scale on which a calibration sees them."""
-    values, floor = values.astype(np.float64), 0.02 if coarse else 1e-4
+    values = values.astype(np.float64)
+    floor = 0.02 if coarse else 1e-4
     if traits.has_boxes:
         return np.log1p(np.maximum(values, 0) / floor)
     if traits.is_probability:

@@ -26,13 +26,15 @@ def signature(artifact: Artifact, name: str, log_version: int = 2) -> int:
     Version 2 leaves out the gallery, whose examples are matched one by one, and whatever `fit`
     learns from its rows, such as a sample rate: a fit on a log has no readings to learn it from.
     """
-    config, spec = artifact.config, artifact.config.signals[name]
+    config = artifact.config
+    spec = config.signals[name]
     gallery = artifact.galleries.get(name)
     columns: Any = None if spec.traits.is_learnt else config.classes_of(name)
     if gallery is not None:
         columns = gallery.vectors.round(2) if log_version == 1 else None
     inputs = {key: _input(one, log_version) for key, one in spec.inputs.items()}
-    model, general = _model(artifact, spec.model), _input(spec.input, log_version)
+    model = _model(artifact, spec.model)
+    general = _input(spec.input, log_version)
     meaning = [spec.kind, model, general, inputs, spec.output, columns]
     later: dict[str, Any] = {"format": spec.format, "sigmoid": spec.sigmoid}
     later["map"] = spec.map and (sorted(spec.map.items()), spec.labels)

@@ -24,7 +24,7 @@ from edgefuse.field.log.database import is_log, opened
 from edgefuse.field.log.labelled import read_sample
 from edgefuse.field.log.reviewed import read_streams
 from edgefuse.fitting.baseline import share_fitted_on
-from edgefuse.fitting.findings import has_face_value, raw_fuser
+from edgefuse.fitting.face_value import has_face_value, raw_fuser
 from edgefuse.fitting.prior import declared_log_prior
 from edgefuse.fitting.rows import Rows, group_indexes, random_sample
 from edgefuse.fusion.outputs import Outputs

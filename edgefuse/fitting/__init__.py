@@ -1,1 +1,1 @@
-"""Held-out rows in, parameters out."""
+"""Fitting an artifact to labelled rows, and changing one. Start at `pipeline.py`."""

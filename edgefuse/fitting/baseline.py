@@ -70,14 +70,14 @@ def outranked_shares(config: Config, fuser: Fuser, rows: Rows) -> dict[str, dict
         scores = scores[used]
         labels = rows.labels[used]
         bars = np.full(fuser.n_classes, -np.inf)
-        is_case = rows.is_true(fuser.n_classes)[used]
-        for k in np.flatnonzero(is_case.any(axis=0)).tolist():
+        is_positive = rows.is_true(fuser.n_classes)[used]
+        for k in np.flatnonzero(is_positive.any(axis=0)).tolist():
             if fuser.multi_label:
                 bars[k] = _high_end(scores[labels[:, k] == 0, k])
             else:
                 is_other = np.arange(len(bars)) != k
-                np.maximum(bars, _high_end(scores[is_case[:, k]]), out=bars, where=is_other)
-        counts = (is_case & (scores <= bars)).sum(axis=0), is_case.sum(axis=0)
+                np.maximum(bars, _high_end(scores[is_positive[:, k]]), out=bars, where=is_other)
+        counts = (is_positive & (scores <= bars)).sum(axis=0), is_positive.sum(axis=0)
         found[name] = _upper_bounds(config, *counts)
     return found
 

@@ -29,7 +29,9 @@ class OutputCache:
     """A file for each node, named by a hash of its model, its settings and all of its readings."""
 
     def __init__(self, folder: Path, records: Mapping[str, ModelRecord], data: Dataset) -> None:
-        self._folder, self._records, self._data = folder / "outputs", records, data
+        self._folder = folder / "outputs"
+        self._records = records
+        self._data = data
         self._column_hash = cache(lambda name: _hash_of(data.columns.get(name)))
         try:  # embeddings are personal data
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -53,8 +55,9 @@ class OutputCache:
     def put(self, node: Node, ran: NodeOutputs, ranges: Mapping[str, Extremes | None]) -> None:
         if any(why.startswith(reasons.ERROR) for why in ran.reasons.values()):
             return  # it may work next time
-        arrays = {"outputs": ran.outputs, "is_done": ran.is_done}
-        arrays |= {
+        arrays = {
+            "outputs": ran.outputs,
+            "is_done": ran.is_done,
             "rows": np.array([*ran.reasons], int),
             "reasons": np.array([*ran.reasons.values()], str),
         }

@@ -30,7 +30,7 @@ from edgefuse.fitting.selection import is_better
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.softmax import YES, as_heads, capped, softmax
 from edgefuse.runtime.pipeline import replay
-from edgefuse.runtime.readings import RowMetadata
+from edgefuse.runtime.readings import RowMetadata, split
 from edgefuse.runtime.scope import Scopes
 
 LEAST_ROWS = 20
@@ -95,23 +95,19 @@ def recalibrate(artifact: Artifact, rows: Rows, site: str = "", task: str = "") 
     outputs = replay(
         Scopes(artifact), rows.outputs, metadata, early_exit=False, watch=False
     ).outputs
-    sites, tasks = (
-        np.array(names.by_row(len(rows)))[rows.has_label]
-        for names in (metadata.site, metadata.task)
-    )
+    scopes = split(np.flatnonzero(rows.has_label), metadata.site, metadata.task)
+    index_among_labelled = np.cumsum(rows.has_label) - 1
     rows = replace(rows, outputs=outputs).labelled()
     corrections = {(c.site, c.task): c for c in artifact.corrections}
     outcomes = []
-    for site, task in sorted(set(zip(sites.tolist(), tasks.tolist(), strict=True))):
-        own = (sites == site) & (tasks == task) & rows.outputs.present.any(axis=1)
-        held = HeldOut.of(rows, [np.flatnonzero(own)], [artifact.fuser])
+    for (site, task), own in scopes:
+        held = HeldOut.of(rows, [index_among_labelled[own]], [artifact.fuser])
         outcome, correction = _correct(artifact, held, site, task)
         outcomes.append(outcome)
         if correction is not None:
             corrections[site, task] = correction
     if any(outcome.kept for outcome in outcomes):
-        origin = artifact.enrolled_from or artifact.id
-        artifact = replace(artifact, corrections=tuple(corrections.values()), enrolled_from=origin)
+        artifact = artifact.amended(corrections=tuple(corrections.values()))
     return Recalibration(artifact, outcomes, rows.notes)
 
 
@@ -123,9 +119,10 @@ def refitted_corrections(
     notes = []
     for before in old.corrections:
         scope = f"site {before.site or '(any)'}, task {before.task or '(any)'}"
-        outcome, correction = CorrectionTrial(before.site, before.task, 0), None
+        outcome = CorrectionTrial(before.site, before.task, 0)
+        correction = None
         if held is not None:
-            own = held.rows.outputs.present.max(axis=1)
+            own = np.ones(len(held.rows), bool)
             for column, name in ((held.rows.site, before.site), (held.rows.task, before.task)):
                 own &= column == name if name else True
             outcome, correction = _correct(artifact, held.take(own), before.site, before.task)
@@ -146,7 +143,9 @@ def _correct(
     artifact: Artifact, held: HeldOut, site: str, task: str
 ) -> tuple[CorrectionTrial, Correction | None]:
     """Try a correction on top of `held`'s fusers, which stand in for the artifact's own."""
-    config, general = artifact.config, artifact.fuser
+    config = artifact.config
+    general = artifact.fuser
+    held = held.take(held.rows.outputs.present.max(axis=1))
     n_rows = len(held.rows)
     if n_rows < LEAST_ROWS or has_one_class(config, held.rows):
         note = f"needs at least {LEAST_ROWS} labelled rows, of more than one class"
@@ -184,7 +183,7 @@ def _correct(
     if not kept:
         return outcome, None
 
-    # The rule is certified on rows that neither the fuser nor the correction was fitted on.
+    # The rule is validated on rows that neither the fuser nor the correction was fitted on.
     assert rows.fold is not None
     checked = HeldOut.of(
         rows,

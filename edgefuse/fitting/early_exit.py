@@ -97,7 +97,8 @@ class _Search:
         self._outcome = functools.lru_cache(4 * len(specs) + 64)(self._decide)
         self._whole = self._outcome(frozenset(self._runnable))
         # The budget holds for all rows, and again for those of rare classes on their own.
-        labels, is_rare = self._whole.labels, rarity > _RARE
+        labels = self._whole.labels
+        is_rare = rarity > _RARE
         has_rare = labels @ is_rare > 0 if fuser.multi_label else is_rare[labels[:, 0]]
         self._weights = np.array([held.rows.weights, held.rows.weights * has_rare])
         self._budgets = self._weights.sum(axis=1) * (policy.config.fusion.early_exit or 0)

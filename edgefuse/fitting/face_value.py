@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgefuse.config.spec import Config, SignalSpec
+from edgefuse.config.spec import Config, FusionSpec, SignalSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fitting.prior import declared_log_prior
 from edgefuse.fusion.classes import comparing, placement, subsets_for
@@ -23,7 +23,7 @@ _COSINE_SCALE = 20.0
 _COSINE_MATCH = 0.5
 # With several labels, a score too says yes from 0.5, as steeply as a probability does there.
 _SCORE_SCALE = 4.0
-# Context may rule a label out, but being common at a place does not make a faint sound a bird.
+# Context may rule a label out, but being common at a site does not make a faint sound a bird.
 _ONLY_LOWERS = np.array([[-100, 0], [-100, 0]], np.float32)
 _UNFITTED_CAP = 0.999
 _SILENCE = -1e-3  # log-odds just under even, so that a class is not a label until something says so
@@ -98,6 +98,26 @@ def uncalibrated_fuser(
         for scale, offset in (signal.face_value(log_prior) for signal in signals)
     ]
     return build_fuser(config, signals, log_prior, maps, terms)
+
+
+def raw_fuser(config: Config, widths: Sequence[int], galleries: Mapping[str, Gallery]) -> Fuser:
+    """Return the fuser under which each signal alone says exactly what its output says."""
+    signals = {n: replace(s, trained_prior=None, quality=1.0) for n, s in config.signals.items()}
+    return uncalibrated_fuser(
+        replace(config, signals=signals, prior="flat", fusion=FusionSpec()), widths, galleries
+    )
+
+
+def has_face_value(config: Config, raw: Fuser) -> list[bool]:
+    """Return whether each signal, then their product, claims anything before it is fitted."""
+    each = []
+    has_raw_score = False
+    for spec, own in zip(config.signals.values(), raw.maps, strict=True):
+        traits = spec.traits
+        is_raw = own.width == 1 and not (traits.holds_prior or config.multi_label)
+        each.append(traits.has_gallery or (traits.per_class and not is_raw))
+        has_raw_score |= traits.per_class and is_raw
+    return [*each, any(each) and not has_raw_score]
 
 
 def _without_vetoes(signals: Sequence[UnfittedSignal]) -> list[SignalMap]:

@@ -26,17 +26,20 @@ _BLIND = 0.03  # of the evidence that would make a class certain
 _STRAY = 0.001  # of rows, which may exceed the limit on conflict: a few glitches must not set it
 _LEAST_CONFLICT = 3.0  # nats, or signals that always agreed could never differ a little
 _REACH = 1.25  # times the furthest seen, which healthy signals pass together now and then
-_MOST_LENIENCY = 4.0  # or a fault among the fit rows would switch the watch off
+_MOST_LENIENCY = 4.0  # or a fault among the fit rows would switch fault detection off
 
 
 def fit_health(
     policy: Policy, outputs: Outputs, labels: np.ndarray, inputs: Mapping[str, InputRange]
 ) -> Health:
     """Return what is normal for each signal. Rows are in recorded order; labels may be unknown."""
-    config, fuser = policy.config, policy.fuser
+    config = policy.config
+    fuser = policy.fuser
     n_rows = max(4 * STEP, _MOST_VALUES // (len(config.signals) ** 2 * len(config.classes)))
     spread = slice(None, None, math.ceil(outputs.n_rows / n_rows))
-    evidence, quality = fuser.alone(outputs.take(spread))
+    some = outputs.take(spread)
+    labels = labels[spread]
+    evidence, quality = fuser.alone(some)
     health = Health({}, dict(inputs))
     for s, (name, spec) in enumerate(config.signals.items()):
         x = outputs.values[s]
@@ -44,7 +47,7 @@ def fit_health(
         if x is None or spec.traits.is_memory or present.sum() < FEWEST_ROWS:
             continue
         said = centred(evidence[s][present], fuser.multi_label)
-        truth = labels[spread][present]
+        truth = labels[present]
         health.signals[name] = Norms(
             *_movement(said, truth),
             outputs=_output_range(config, spec, x[outputs.present[:, s]]),
@@ -52,7 +55,7 @@ def fit_health(
             strength=rounded(np.abs(said).mean()),
             reach=rounded(np.ptp(as_heads(said, fuser.multi_label), axis=-1).max() * _REACH),
         )
-    health.conflicts = _conflict_limits(policy, health, outputs.take(spread), labels[spread])
+    health.conflicts = _conflict_limits(policy, health, some, labels)
     in_order = outputs.take(slice(min(n_rows, outputs.n_rows) // STEP * STEP))
     if in_order.n_rows:
         peaks = _peaks(SignalComparison(config, fuser, health), fuser, in_order)
@@ -68,9 +71,8 @@ def _conflict_limits(
     """Return `Health.conflicts`, from the rows on which the rule acts, and is right."""
     config = policy.config
     # A signal that backs the loudest hides conflict, so each row also counts with one signal gone.
-    is_kept = np.arange(len(config.signals)) != np.arange(len(labels))[:, None] % len(
-        config.signals
-    )
+    n_signals = len(config.signals)
+    is_kept = np.arange(n_signals) != np.arange(len(labels))[:, None] % n_signals
     outputs = Outputs.joined([outputs, outputs.only(is_kept)])
     labels = np.concatenate([labels, labels])
     scores, quality = policy.fuser.fuse(outputs)
@@ -102,14 +104,16 @@ def _output_range(config: Config, spec: SignalSpec, x: np.ndarray) -> OutputRang
     traits = spec.traits
     if traits.is_category or traits.is_probability or traits.is_chance or traits.has_gallery:
         return None
-    low, high = max(float(x.min()), -UNBOUNDED / 8), min(float(x.max()), UNBOUNDED / 8)
+    low = max(float(x.min()), -UNBOUNDED / 8)
+    high = min(float(x.max()), UNBOUNDED / 8)
     is_log_odds = traits.is_log_odds and not config.multi_label  # where only the gaps count
     span = min(float(np.ptp(x, axis=1).max()), high - low) if is_log_odds else high - low
     if not min(span, np.ptp(x, axis=0).max()) > 1e-6 * max(abs(low), abs(high), 1e-20):
         return None  # one that never varied says nothing of how far it can
     slack = rounded(span * margin(len(x)))
     if is_log_odds:
-        middle, half = rounded((low + high) / 2, span), rounded(span / 2)
+        middle = rounded((low + high) / 2, span)
+        half = rounded(span / 2)
         is_widened = x.shape[1] == 2 and not x[:, 0].any()
         return OutputRange(middle - half, middle + half, slack / 2, True, is_widened)
     # A poor match with every class is evidence of a stranger, and never a fault.
@@ -150,7 +154,7 @@ def _peaks(comparison: SignalComparison, fuser: Fuser, outputs: Outputs) -> np.n
 
 
 def margin(n_rows: float) -> float:
-    """Few rows show less of what is normal."""
+    """Return the factor by which to widen a range, since few rows show less of what is normal."""
     return 1 + 30 / n_rows
 
 

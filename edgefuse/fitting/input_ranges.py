@@ -19,7 +19,8 @@ from edgefuse.runtime.nodes import Node
 
 _LARGEST = 1e37
 # How far a channel's mean may stray: of the span of those seen, or of the input's root mean square.
-_SHARE_OF_SPAN, _SHARE_OF_SIZE = 0.25, 0.5
+_SHARE_OF_SPAN = 0.25
+_SHARE_OF_SIZE = 0.5
 
 
 def _limits(extremes: Extremes) -> np.ndarray:
@@ -74,7 +75,7 @@ class Survey:
                 node.inspect = None
 
     def ranges(self, config: Config, plan: ExitPlan | None) -> dict[str, InputRange]:
-        """Return each reading's range, at the model that is best placed to check it for all."""
+        """Return each reading's range, at the model that is best able to check it for all."""
         names = list(config.signals)
         stages = {names[s]: i for i, own in enumerate(plan.stages if plan else ()) for s in own}
         candidates = []
@@ -92,7 +93,8 @@ class Survey:
     def _add(self, node: Node, blocks: Sequence[np.ndarray], _: object) -> dict[int, Inspection]:
         for reading, tensor, block in measurable(node, blocks):
             gauge, measures = measured(block, tensor)
-            least, most = np.fmin.reduce(measures), np.fmax.reduce(measures)
+            least = np.fmin.reduce(measures)
+            most = np.fmax.reduce(measures)
             extremes = Extremes(least, most, gauge.n_channels, bool(tensor.scale), len(block))
             include(self.found, {(node.name, reading): extremes})
         return {}

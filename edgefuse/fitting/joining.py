@@ -39,9 +39,9 @@ def joined(config: Config, parts: Sequence[Rows]) -> Rows:
         weights = part.weights.astype(np.float64)
         weights[part.has_label] = effective_weights(weights[part.has_label])
         outputs = replace(part.outputs, values=values)
-        place = np.full(len(part), i)
+        index = np.full(len(part), i)
         laid_out.append(
-            replace(part, outputs=outputs, weights=weights, outdated=outdated, part=place)
+            replace(part, outputs=outputs, weights=weights, outdated=outdated, part=index)
         )
     for s, name in enumerate(config.signals):
         shapes = {p.source: x.shape[1:] for p in laid_out if (x := p.outputs.values[s]) is not None}
@@ -56,7 +56,7 @@ def joined(config: Config, parts: Sequence[Rows]) -> Rows:
 def as_in_the_field(config: Config, rows: Rows) -> tuple[Config, Rows]:
     """Return the config and labelled rows to fit on, where files have other class shares than logs.
 
-    A log has each class as often as it comes, and so gives the prior. Both are weighted to the same
+    A log has each class as often as it occurs, so it gives the prior. Both are weighted to the same
     shares, or a signal that only the files have would learn how their rows were picked.
     """
     if rows.from_log is None or rows.from_log.all() or config.multi_label:

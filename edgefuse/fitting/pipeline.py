@@ -27,7 +27,7 @@ from edgefuse.fitting.correction import refitted_corrections
 from edgefuse.fitting.early_exit import fit_early_exit
 from edgefuse.fitting.estimator.fuse import FusionFit, fit_fusion
 from edgefuse.fitting.estimator.history import DEFAULT_HALF_LIFE_S, with_history
-from edgefuse.fitting.face_value import describe, uncalibrated_fuser
+from edgefuse.fitting.face_value import describe, raw_fuser, uncalibrated_fuser
 from edgefuse.fitting.health import fit_health
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.identity.strangers import with_strangers
@@ -59,7 +59,7 @@ def fit(
 ) -> Artifact:
     """Fit on files and logs, or on nothing, keeping what still applies from an `old` artifact."""
     loaded, folder = load_config(config, check_places)
-    # Reading the data adds to these.
+    # Reading the data adds to the config's names of features.
     kept = refit.kept_features(loaded, folder, old) if old else {}
     loaded = replace(loaded, features=kept | loaded.features)
     read_as = refit.with_enrolled(loaded, old) if old else loaded
@@ -84,7 +84,8 @@ def fit(
             rows = joined(setup.config, parts)
             artifact, held = calibrate(setup, rows, costs_ms, progress)
         else:
-            artifact, held = uncalibrated(setup), None
+            artifact = uncalibrated(setup)
+            held = None
     if old is not None:
         artifact, more = refitted_corrections(refit.with_input_ranges(artifact, old), old, held)
         notes += more
@@ -94,6 +95,7 @@ def fit(
 
 
 def uncalibrated(setup: Setup) -> Artifact:
+    """Return the artifact that needs no rows. It takes outputs at face value, and never acts."""
     signals = {
         name: replace(spec, half_life_s=spec.half_life_s or DEFAULT_HALF_LIFE_S)
         if spec.traits.is_memory
@@ -163,7 +165,6 @@ def calibrate(
         )
         rules, warnings = fit_rules(field, fitted.fuser, fitted.held_out, plan)
     report = _report(replace(setup, config=config), whole, rows, fitted, warnings)
-    parts = (setup.records, setup.references, setup.galleries)
     inputs = setup.survey.ranges(config, plan)
     policy = Policy(config, fitted.fuser, rules[""])
     health = fit_health(policy, whole.outputs, whole.labels, inputs)
@@ -173,7 +174,9 @@ def calibrate(
         fitted.fuser,
         rules,
         report,
-        *parts,
+        setup.records,
+        setup.references,
+        setup.galleries,
         plan,
         baseline=output_spreads(field, fitted.fuser, whole.take(whole.is_current)),
         overlooked=overlooked_shares(config, fitted.fuser, rows),
@@ -192,13 +195,13 @@ def _report(
     for name, spec in config.signals.items():
         if spec.traits.is_memory:
             chosen[name] += f", half-life {spec.half_life_s:.3g} s"
-    raw = findings.raw_fuser(config, setup.widths(whole.outputs), setup.galleries)
+    raw = raw_fuser(config, setup.widths(whole.outputs), setup.galleries)
     summary = findings.summarise(config, fitted, raw)
     return FitReport(
         len(rows),
         ", ".join(Path(source).name for source in rows.source.split(", ")),
         chosen,
-        (*whole.notes, *findings.warnings_about(config, rows, fitted, summary), *warnings),
+        (*whole.notes, *findings.warnings_about(config, rows, fitted, raw, summary), *warnings),
         summary,
         fingerprint(whole.outputs, config),
         dict(zip(config.signals, rows.outputs.present.sum(axis=0).tolist(), strict=True)),

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgefuse.artifact import Artifact, ModelRecord
 from edgefuse.artifact.signature import example_hashes, signature
-from edgefuse.config.spec import Config
+from edgefuse.config.spec import CROP_SUFFIX, Config
 from edgefuse.data import Dataset, read_data
 from edgefuse.data.dataset import listed
 from edgefuse.errors import ConfigError, DataError
@@ -40,15 +40,18 @@ def kept_features(config: Config, folder: Path, old: Artifact) -> dict[str, tupl
     return features
 
 
-def read_file(source: Any, config: Config, with_enrolled: Config) -> Dataset:
-    """Read labelled rows. With several labels, enrolled people that it never names are unknown."""
-    if config.multi_label and (n_enrolled := len(with_enrolled.classes) - len(config.classes)):
+def read_file(source: Any, config: Config, wider: Config) -> Dataset:
+    """Read labelled rows by `wider`, which is `config` with the enrolled people as classes.
+
+    With several labels, those of them that the file never names are unknown on every row.
+    """
+    if config.multi_label and (n_enrolled := len(wider.classes) - len(config.classes)):
         with suppress(DataError):
             data = read_data(source, config, labelled=True, learns=True)
             assert data.labels is not None
             labels = np.pad(data.labels, ((0, 0), (0, n_enrolled)), constant_values=np.nan)
             return replace(data, labels=labels)
-    return read_data(source, with_enrolled, labelled=True, learns=True)
+    return read_data(source, wider, labelled=True, learns=True)
 
 
 def carried_people(new: Artifact, old: Artifact) -> tuple[Config, dict[str, Gallery], list[str]]:
@@ -60,18 +63,16 @@ def carried_people(new: Artifact, old: Artifact) -> tuple[Config, dict[str, Gall
     for name, gallery in new.galleries.items():
         owners = np.array(config.classes)[gallery.classes]
         is_kept = ~np.isin(owners, removed)
-        vectors, owners = gallery.vectors[is_kept], owners[is_kept]
-        if (
-            is_unchanged(new, old, name)
-            and old.galleries[name].vectors.shape[1] == vectors.shape[1]
-        ):
-            before = old.galleries[name]
+        vectors = gallery.vectors[is_kept]
+        owners = owners[is_kept]
+        before = old.galleries.get(name)
+        if before and is_unchanged(new, old, name) and before.vectors.shape[1] == vectors.shape[1]:
             is_added = old.enrolled_examples(name)
             is_added &= ~np.isin(example_hashes(before), example_hashes(gallery)[is_kept])
             is_added &= ~is_unrecognisable(before.vectors, gallery.unrecognisable)
             vectors = np.vstack((vectors, before.vectors[is_added]))
             owners = np.append(owners, np.array(old.config.classes)[before.classes[is_added]])
-        elif name in old.galleries and old.enrolled_examples(name).any():
+        elif before and old.enrolled_examples(name).any():
             notes.append(
                 f"The model or input of {name!r} has changed, so the examples that were enrolled "
                 "for it are lost. Enrol them again."
@@ -113,11 +114,11 @@ def relabelled(rows: Rows, read_as: Config, config: Config) -> Rows:
             rows, labels=np.array([columns.get(c, unknown) for c in config.classes], np.float32).T
         )
     index = {name: k for k, name in enumerate(config.classes)}
-    place = np.array([*(index.get(name, -1) for name in read_as.classes), -1])
-    is_gone = (rows.labels >= 0) & (place[rows.labels] < 0)
+    new_index = np.array([*(index.get(name, -1) for name in read_as.classes), -1])
+    is_gone = (rows.labels >= 0) & (new_index[rows.labels] < 0)
     note = f"{rows.source}: {is_gone.sum():,} rows are left out: their class has been removed."
     notes = (*rows.notes, note) if is_gone.any() else rows.notes
-    return replace(rows, labels=place[rows.labels], notes=notes).take(~is_gone)
+    return replace(rows, labels=new_index[rows.labels], notes=notes).take(~is_gone)
 
 
 def with_input_ranges(new: Artifact, old: Artifact) -> Artifact:
@@ -127,7 +128,7 @@ def with_input_ranges(new: Artifact, old: Artifact) -> Artifact:
     kept = {
         reading: found
         for reading, found in old.health.inputs.items()
-        if is_unchanged(new, old, name := found.signal.removesuffix(".crop"))
+        if is_unchanged(new, old, name := found.signal.removesuffix(CROP_SUFFIX))
         and reading in new.config.readings_of(name)
     }
     return replace(new, health=replace(new.health, inputs=kept | new.health.inputs))

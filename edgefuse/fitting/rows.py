@@ -28,7 +28,7 @@ _BLANKS = {
     "fold": -1,
     "part": 0,
     "outdated": False,
-    "made_up": False,
+    "simulated": False,
 }
 
 
@@ -44,7 +44,7 @@ class Rows:
     from_log : bool, the rows of a log, whose classes are as frequent as they truly are
     outdated : bool (rows, signals), the signals that were logged with another model, or not yet
     part : int, which file or log a row is from, where there are several
-    made_up : bool, the strangers that were made from other rows
+    simulated : bool, the strangers that were simulated from other rows
     run : int, shared by neighbouring rows that repeat each other; None if none do
     cluster : int, shared by the rows of a group, or else of a run; None if all are independent
     fold : int, the cross-validation fold in which each row was held out
@@ -62,7 +62,7 @@ class Rows:
     from_log: np.ndarray | None = None
     outdated: np.ndarray | None = None
     part: np.ndarray | None = None
-    made_up: np.ndarray | None = None
+    simulated: np.ndarray | None = None
     run: np.ndarray | None = None
     cluster: np.ndarray | None = None
     fold: np.ndarray | None = None
@@ -137,9 +137,9 @@ class Rows:
         kinds = rows.main_class
         for column in (x for x in (rows.site, rows.part) if x is not None):
             # Rows may share the level of their site or file and still not repeat each other.
-            place = np.unique(column, return_inverse=True)[1]
-            if spans_classes(rows.main_class, place):
-                kinds = np.unique(kinds * len(rows) + place, return_inverse=True)[1]
+            origin = np.unique(column, return_inverse=True)[1]
+            if spans_classes(rows.main_class, origin):
+                kinds = np.unique(kinds * len(rows) + origin, return_inverse=True)[1]
         run = find_runs(rows.outputs, kinds, rows.order)
         cluster = group_indexes(rows.group)
         if not spans_classes(cluster, rows.main_class):
@@ -167,7 +167,7 @@ class Rows:
 
     @property
     def is_real(self) -> np.ndarray:
-        return np.ones(len(self), bool) if self.made_up is None else ~self.made_up
+        return np.ones(len(self), bool) if self.simulated is None else ~self.simulated
 
     @property
     def is_current(self) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Opening a config's models and galleries for fitting. They run on the CPU, wherever placed."""
+"""Opening a config's models and galleries for fitting. They always run on the CPU here."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,18 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from edgefuse.artifact import Artifact, ModelRecord
+from edgefuse.artifact.contents import output_width
 from edgefuse.artifact.reference import Reference
 from edgefuse.config.spec import FLOAT_BITS, Config, InputSpec, Place, SignalSpec
 from edgefuse.data import Dataset, read_gallery
 from edgefuse.errors import DataError, ModelError
 from edgefuse.fitting.baking import bake_config
 from edgefuse.fitting.cache import OutputCache
-from edgefuse.fitting.findings import check_kinds
 from edgefuse.fitting.identity.embedding import embed, gallery_notes
 from edgefuse.fitting.input_ranges import Survey
 from edgefuse.fitting.rows import Rows
 from edgefuse.fusion.gallery import Gallery, is_unrecognisable, make_gallery, repeated_rows
 from edgefuse.fusion.outputs import Outputs
+from edgefuse.fusion.screen import not_probabilities
 from edgefuse.health.ranges import include
 from edgefuse.models.agreement import record_reference
 from edgefuse.models.loading import open_model
@@ -59,31 +60,20 @@ class Setup:
         """Return the same for some of the signals, with the same open models."""
         specs = {name: spec for name, spec in self.config.signals.items() if name in names}
         config = replace(self.config, signals=specs)
-        return Setup(
-            config,
-            self.records,
-            [signal for signal in self.signals if signal.name in names],
-            {name: self.references[name] for name in config.model_specs},
-            {name: gallery for name, gallery in self.galleries.items() if name in names},
-            self.survey,
+        return replace(
+            self,
+            config=config,
+            signals=[signal for signal in self.signals if signal.name in names],
+            references={name: self.references[name] for name in config.model_specs},
+            galleries={name: own for name, own in self.galleries.items() if name in names},
         )
 
     def widths(self, outputs: Outputs | None = None) -> list[int]:
         """Return the numbers in each signal's output. Only two-class scores leave that open."""
-        widths = []
-        for s, (name, spec) in enumerate(self.config.signals.items()):
-            width = 0 if spec.traits.is_category else len(self.config.classes_of(name))
-            if spec.traits.is_value:
-                width = 1
-            elif spec.traits.has_gallery:
-                width = len(self.galleries[name].classes)
-            elif (
-                spec.traits.per_class
-                and outputs is not None
-                and (x := outputs.values[s]) is not None
-            ):
-                width = x.shape[1]
-            widths.append(width)
+        widths = [output_width(self.config, self.galleries, name) for name in self.config.signals]
+        for s, spec in enumerate(self.config.signals.values()):
+            if spec.traits.per_class and outputs and (x := outputs.values[s]) is not None:
+                widths[s] = x.shape[1]
         return widths
 
     def rows_of(
@@ -93,10 +83,12 @@ class Setup:
         metadata = RowMetadata.of(data, self.config)
         runner = BatchRunner(data.columns, metadata, progress)
         collector = Collector.of(self.signals, self.config, data.columns, metadata, runner)
-        outputs, notes = self._run(collector, runner, data, cache_dir), []
+        outputs = self._run(collector, runner, data, cache_dir)
+        notes = []
         for s, name in enumerate(self.config.signals):
             x = outputs.values[s]
-            apply_notes(why := np.full(data.n_rows, "", object), collector.notes, s)
+            why = np.full(data.n_rows, "", object)
+            apply_notes(why, collector.notes, s)
             for reason in sorted(set(why).difference(_EXPECTED)):
                 rows = why == reason
                 if reason.startswith(reasons.ERROR) and np.array_equal(rows, collector.runnable[s]):
@@ -108,7 +100,7 @@ class Setup:
             if x is not None and name in self.galleries:
                 outputs.values[s] = _similarities(name, x, self.galleries[name], data)
         outputs.crops = None  # a row is fitted on its best box
-        check_kinds(self.config, outputs, data.where)
+        _check_kinds(self.config, outputs, data.where)
         return replace(Rows.of(data, outputs), notes=tuple(notes))
 
     def _run(
@@ -162,7 +154,8 @@ def open_setup(
         }
         setup.references = {name: references[model] for name, model in setup.models.items()}
         for signal in setup.signals:
-            name, spec = signal.name, signal.spec
+            name = signal.name
+            spec = signal.spec
             if spec.gallery is not None:
                 examples, classes = read_gallery(folder / spec.gallery, config, name)
                 found = embed(signal, examples, [config.classes[k] for k in classes])
@@ -207,3 +200,29 @@ def _similarities(name: str, x: np.ndarray, gallery: Gallery, data: Dataset) -> 
         )
     is_usable = ~is_unrecognisable(x, gallery.unrecognisable)
     return np.where(is_usable[:, None], gallery.similarity(x), np.float32(np.nan))
+
+
+def _check_kinds(config: Config, outputs: Outputs, where: Callable[[int], str]) -> None:
+    """Refuse outputs that cannot be what their `kind` says. `where` names a row."""
+    for (name, spec), x in zip(config.signals.items(), outputs.values, strict=True):
+        if x is None or not spec.traits.is_probability:
+            continue
+        if not (wrong := not_probabilities(x, config.multi_label)).any():
+            continue
+        outside = ((x < 0) | (x > 1.001)).any(axis=1)
+        row = int((outside if outside.any() else wrong).argmax())
+        if outside.any():
+            found = f"values from {x[row].min():g} to {x[row].max():g}"
+            remedy = (
+                "If they come before a softmax, declare `kind: logits`; otherwise `kind: scores`."
+            )
+        else:
+            found = f"values that sum to {x[row].sum():.3g}"
+            remedy = (
+                "For independent sigmoids, declare `kind: scores`, or `multi_label: true` "
+                "if several classes may be true at once."
+            )
+        raise DataError(
+            f"{where(row)}: the signal {name!r} is declared `probabilities` but has {found}. "
+            f"{remedy}"
+        )

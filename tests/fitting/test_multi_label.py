@@ -1,5 +1,6 @@
 """Fitting where each class is its own yes or no."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -310,3 +311,21 @@ def test_a_promise_is_certified_for_visits():
     said, truth = labels[acts], test["label"][acts.ravel()]
     for answer in (said, ~said):
         assert ((answer & (said != truth)).sum(axis=0) <= 0.05 * answer.sum(axis=0)).all()
+
+
+def test_a_fit_on_many_labels_holds_one_fold_at_a_time():
+    rng = np.random.default_rng(0)
+    labels = rng.random((500, 3000)) < 0.01
+    data = {f"s{s}": np.float32(3 * labels + rng.normal(size=labels.shape)) for s in range(3)}
+    config = {
+        "classes": [f"c{k}" for k in range(3000)],
+        "multi_label": True,
+        "signals": {name: {"kind": "logits", "calibrator": "platt"} for name in data},
+    }
+    tracemalloc.start()
+    try:
+        edgefuse.fit(config, data | {"label": labels})
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 12 * sum(x.nbytes for x in data.values())

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.artifact.contents import most_specific
+from edgefuse.artifact.records import most_specific
 from edgefuse.field.log.database import LAST_ID, LAST_TIME_S
 from edgefuse.field.log.description import Description, LoggedCorrection, read_description
 from edgefuse.field.log.entries import Entries, select

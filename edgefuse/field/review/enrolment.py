@@ -66,7 +66,7 @@ def without_example(artifact: Artifact, hashes: Sequence[int]) -> Artifact:
                 n_enrolled=max(gallery.n_enrolled - int(is_gone.sum()), -1),
             )
             maps[s] = comparing(maps[s], galleries[signal], artifact.fuser.n_classes)
-    return replace(artifact, fuser=replace(artifact.fuser, maps=tuple(maps)), galleries=galleries)
+    return artifact.amended(fuser=replace(artifact.fuser, maps=tuple(maps)), galleries=galleries)
 
 
 def owners_of(artifact: Artifact) -> dict[int, str]:

@@ -131,7 +131,9 @@ def _choose_curve(line: Form, rows: Rows, log_prior: np.ndarray) -> Form:
     curve = _as_curve(line, line.calibrate(rows, log_prior).scale, rows)
     if len(curve.knots) < 2:
         return line
-    if signal.multi_label:  # every class's rows vouch for it, so it is seldom worse than a line
+    if (
+        signal.multi_label
+    ):  # all the classes' rows fit it together, so it is seldom worse than a line
         return curve
     # One raw score always gets a curve: its log-odds are seldom straight, and a line would run on
     # to certainty once a sensor drifts past anything that was seen.

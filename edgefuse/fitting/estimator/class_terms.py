@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -118,37 +118,41 @@ class MatrixTerms:
         return replace(self._plain, maps=tuple(self._maps), terms=tuple(terms))
 
 
-def with_label_terms(fits: Sequence[PlainFit]) -> list[Fuser]:
+def with_label_terms(whole: PlainFit, parts: Iterable[PlainFit]) -> list[Fuser]:
     """Give each of several labels its own offset and scale, and a scale for each signal.
 
-    The first fit, which is on all rows, shows how far to shrink them.
+    The fit on all rows, whose fuser comes first, shows how far to shrink them.
     """
-    free = with_offsets(fits[0])
-    if not free:
-        return [fit.fuser for fit in fits]
+    free = with_offsets(whole)
     n_own = len(free) if 1 < len(free) <= _FEW_SIGNALS else 0
-    fusers = []
     penalties = None
-    for fit in fits:
+
+    def corrected(fit: PlainFit) -> Fuser:
+        nonlocal penalties
+        if not free:
+            return fit.fuser
         gates, gated = _gated(fit)
         base = fit.log_prior[:, None] + gated.sum(axis=0)
-        gates, gated = gates[free], gated[free]
+        gates = gates[free]
+        gated = gated[free]
         inputs = np.stack((gates.sum(axis=0), gated.sum(axis=0), *gated[:n_own]), axis=1)
         fitted = Regression(
             fit.sample.loss, base, np.vstack((gates, gated)), inputs, _SCALE_PENALTY
         )
-        if penalties is None:
+        if fit is whole:
             usual = np.array([_OFFSET_SPREAD] + [_SCALE_SPREAD] * (1 + n_own))
             penalties = fitted.likeliest_penalties(usual)
         own = fitted.fit(penalties).weights.T
         shifts, stretches = fitted.amounts.reshape(2, -1, 1) + own[:2, None]
         stretches[:n_own] += own[2:]
         terms = list(fit.fuser.terms)
-        for s, shift, stretch in zip(free, shifts, stretches, strict=True):
-            offset = (1 + stretch) * terms[s].offset + shift * fit.signals[s].knows
-            terms[s] = Term((1 + stretch) * terms[s].weights, offset, terms[s].overlap)
-        fusers.append(replace(fit.fuser, terms=tuple(terms)))
-    return fusers
+        for s, shift, scale in zip(free, shifts, 1 + stretches, strict=True):
+            offset = scale * terms[s].offset + shift * fit.signals[s].knows
+            terms[s] = Term(scale * terms[s].weights, offset, terms[s].overlap)
+        return replace(fit.fuser, terms=tuple(terms))
+
+    # Unlike a loop, `map` lets go of each fold's arrays before it makes the next.
+    return [corrected(whole), *map(corrected, parts)]
 
 
 def _gated(fit: PlainFit) -> tuple[np.ndarray, np.ndarray]:

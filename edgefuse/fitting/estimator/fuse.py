@@ -83,15 +83,17 @@ def fit_fusion(
             by_class[s] = replace(signal, map=replace(own, width=own.n_columns, owners=None))
     rows = replace(rows, outputs=replace(rows.outputs, values=values))
 
-    training = [rows.take(rest) for _, rest in given.splits]
-    fold_priors = np.array([smoothed_log_prior(part, n_classes) for part in training])
+    fold_priors = np.array([smoothed_log_prior(rows.take(x), n_classes) for _, x in given.splits])
     forms = [choose_form(signal, rows, log_prior, fold_priors) for signal in by_class]
     progress(0.25)
     whole = PlainFit(config, forms, rows)
-    fits = [whole, *(PlainFit(config, forms, part, like=whole) for part in training)]
+    # Made as they are needed, since each holds a copy of most of the rows.
+    parts = (PlainFit(config, forms, rows.take(rest), like=whole) for _, rest in given.splits)
     progress(0.5)
     # From here on, the first fuser is that of all rows, and each other went without a fold.
-    fusers = with_label_terms(fits) if config.multi_label else _with_best_terms(fits)
+    fusers = (
+        with_label_terms(whole, parts) if config.multi_label else _with_best_terms(whole, *parts)
+    )
     has_class_terms = fusers[0] is not whole.fuser
     progress(0.9)
 
@@ -117,11 +119,11 @@ def fit_fusion(
     return FusionFit(fusers[0], HeldOut(given, fusers[1:]), chosen, scales)
 
 
-def _with_best_terms(fits: Sequence[PlainFit]) -> list[Fuser]:
+def _with_best_terms(*fits: PlainFit) -> list[Fuser]:
     """Return each fit's fuser with the class terms that do best on held-out rows, if any help."""
     whole, *parts = fits
     plain = [fit.fuser for fit in fits]
-    if len(whole.rows) < 2 * len(whole.log_prior) or not all(map(with_offsets, fits)):
+    if whole.n_rows < 2 * len(whole.log_prior) or not all(map(with_offsets, fits)):
         return plain
     rows, loss, keep, _, _ = whole.sample
     copies = loss.copies(rows, keep)
@@ -129,19 +131,19 @@ def _with_best_terms(fits: Sequence[PlainFit]) -> list[Fuser]:
     def held_out_losses(fusers: Sequence[Fuser]) -> np.ndarray:
         return loss.by_row(HeldOut(copies, fusers).scores(copies.outputs)[0].T, rows)
 
-    def path(is_rich: bool, penalties: Sequence[float]) -> list[_Trial]:
+    def path(is_rich: bool, penalties: Sequence[float]) -> list[_Candidate]:
         """Try ever lighter ridge penalties, until one is clearly worse than an earlier one."""
         terms = [MatrixTerms(part, is_rich) for part in parts]
         trials = []
         for penalty in penalties:
             fusers = [own.fuser(penalty) for own in terms]
             losses = held_out_losses(fusers)
-            trials.append(_Trial(losses @ rows.weights, penalty, is_rich, fusers, losses))
+            trials.append(_Candidate(losses @ rows.weights, penalty, is_rich, fusers, losses))
             if is_better(min(trials).losses, losses, rows):
                 break
         return trials
 
-    # The terms have earned their place if they help at any penalty; the best one is then used.
+    # The terms are kept if they help at any penalty; the best one is then used.
     lean = path(False, _PENALTIES)
     plain_losses = held_out_losses(plain[1:])
     is_forced = any(signal.spec.calibrator == "matrix" for signal in whole.signals)
@@ -154,7 +156,7 @@ def _with_best_terms(fits: Sequence[PlainFit]) -> list[Fuser]:
     return [MatrixTerms(whole, best.is_rich).fuser(best.penalty), *best.fusers]
 
 
-class _Trial(NamedTuple):
+class _Candidate(NamedTuple):
     """One form of class terms at one penalty, with each fold's fuser. The least is the best."""
 
     total_loss: float

@@ -130,23 +130,26 @@ class LogLoss:
         return replace(copies, outputs=copies.outputs.only(keep.T))
 
 
+def _importance(is_true: np.ndarray, weights: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Give half to the positives, and half to the negatives by how like positives they score."""
+    positive = weights * is_true
+    standardised = (scores - scores.mean()) / (scores.std() or 1)
+    direction = np.sign(np.vdot(standardised, positive))
+    negative = (weights - positive) * np.exp((1.5 * direction * standardised).clip(0, 5))
+    return positive / (positive.mean() or 1) + negative / (negative.mean() or 1)
+
+
 def _sample_cells(
     is_true: np.ndarray, weights: np.ndarray, scores: np.ndarray, n_kept: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Keep some rows for each class, by priority sampling (Duffield et al. 2007).
 
-    Half of the importance goes to the positives, and half to the negatives by how like positives
-    they score. All arrays are (classes, rows). Returns row indexes and weights, (classes, kept).
+    All arrays are (classes, rows). Returns row indexes and weights, (classes, kept).
     """
-    positive = weights * is_true
-    standardised = (scores - scores.mean()) / (scores.std() or 1)
-    direction = np.sign(np.vdot(standardised, positive))
-    negative = (weights - positive) * np.exp((1.5 * direction * standardised).clip(0, 5))
-    importance = positive / (positive.mean() or 1) + negative / (negative.mean() or 1)
-
+    importance = _importance(is_true, weights, scores)
     priority = importance / (1 - np.random.default_rng(4).random(weights.shape, np.float32))
     order = np.argpartition(-priority, n_kept, axis=1)
-    kept = order[:, :n_kept]
+    kept = order[:, :n_kept].copy()  # a view would keep all of `order` in memory
     cut = np.take_along_axis(priority, order[:, n_kept, None], 1)
     importance = np.take_along_axis(importance, kept, 1)
     stands_for = np.maximum(cut / np.maximum(importance, 1e-30), 1)

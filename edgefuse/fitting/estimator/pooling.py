@@ -60,22 +60,27 @@ class Sample(NamedTuple):
     quality: np.ndarray
 
 
-@dataclass(eq=False)
 class PlainFit:
     """A fit with one weight for each signal. `like` is a fit on similar rows, to start from."""
 
-    config: Config
-    forms: Sequence[Form]
-    rows: Rows
-    like: PlainFit | None = None
-
-    def __post_init__(self) -> None:
-        self.signals = [form.signal for form in self.forms]
-        n_classes = len(self.config.classes)
-        self.log_prior = smoothed_log_prior(self.rows, n_classes)
-        n_values = _CELL_VALUES if self.rows.multi_label else _CALIBRATION_VALUES
-        rows = self.rows.thinned(rows_within(n_values, n_classes, least=2000))
-        self.calibrations = [form.calibrate(rows, self.log_prior) for form in self.forms]
+    def __init__(
+        self, config: Config, forms: Sequence[Form], rows: Rows, like: PlainFit | None = None
+    ) -> None:
+        self.config = config
+        self.forms = forms
+        self.signals = [form.signal for form in forms]
+        self.n_rows = len(rows)
+        self._like = like
+        n_classes = len(config.classes)
+        self.log_prior = smoothed_log_prior(rows, n_classes)
+        n_values = _CELL_VALUES if rows.multi_label else _CALIBRATION_VALUES
+        some = rows.thinned(rows_within(n_values, n_classes, least=2000))
+        self.calibrations = [form.calibrate(some, self.log_prior) for form in forms]
+        # Only the rows of the sample are kept, since each fold has a copy of its own.
+        n_values = n_classes * len(forms)
+        self._most_copies = min(_POOL_VALUES // n_values, _MOST_COPIES)
+        n_rows = _CELL_VALUES // n_values if rows.multi_label else self._most_copies // 2
+        self._rows = rows.thinned(max(n_rows, _FEWEST_ROWS))
 
     @cached_property
     def fuser(self) -> Fuser:
@@ -89,16 +94,13 @@ class PlainFit:
 
     @cached_property
     def sample(self) -> Sample:
-        n_values = len(self.signals) * len(self.log_prior)
-        most = min(_POOL_VALUES // n_values, _MOST_COPIES)
-        n_rows = _CELL_VALUES // n_values if self.rows.multi_label else most // 2
-        rows = self.rows.thinned(max(n_rows, _FEWEST_ROWS))
+        rows = self._rows
         alone = np.empty((len(self.signals), len(rows), len(self.log_prior)), np.float32)
         quality = np.empty((len(rows), len(self.signals)), np.float32)
-        for block in blocks(len(rows), n_values):
+        for block in blocks(len(rows), alone[:, 0].size):
             alone[:, block], quality[block] = self._independent.alone(rows.outputs.take(block))
         loss = LogLoss.of(rows, self.log_prior, alone.sum(axis=0))
-        loss, keep = loss.with_dropout(list(self.config.signals), most)
+        loss, keep = loss.with_dropout(list(self.config.signals), self._most_copies)
         evidence = loss.pick(alone)
         quality = loss.pick(quality.T[..., None]) * keep[:, None]
         if rows.multi_label:  # a signal crowds another only on the classes that it sees
@@ -117,13 +119,14 @@ class PlainFit:
         if n == 1:
             return np.ones(1, np.float32), np.zeros((1, 1), np.float32)
         _, loss, _, evidence, quality = self.sample
-        # A signal that never spoke overlaps with no other.
+        # A signal that never gave evidence overlaps with no other.
         is_pair = ~np.eye(n, dtype=bool) & evidence.any(axis=(1, 2))
         quality = quality.reshape(n, -1)
         evidence = evidence.reshape(n, -1, quality.shape[1])
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-            gain, overlap = point[:n], point[n:].reshape(n, n)
+            gain = point[:n]
+            overlap = point[n:].reshape(n, n)
             crowding = 1 / (1 + overlap @ quality)
             gates = quality * crowding
             pooled = np.einsum("sn,skn->kn", gates * gain[:, None], evidence)
@@ -137,7 +140,7 @@ class PlainFit:
             return value, np.append(by_gain.sum(axis=1), by_overlap * is_pair) + pull
 
         is_fixed = np.array([signal.spec.calibrator == "none" for signal in self.signals])
-        start = self.like.weights if self.like else (np.ones(n), 0.3 * is_pair)
+        start = self._like.weights if self._like else (np.ones(n), 0.3 * is_pair)
         least = np.append(is_fixed, np.zeros(n * n))
         most = np.where(np.append(~is_fixed, is_pair), np.inf, least)
         point = minimise(objective, np.append(*start), least, most)
@@ -145,6 +148,7 @@ class PlainFit:
 
     @cached_property
     def _independent(self) -> Fuser:
+        """The fuser that takes the calibrated signals to be independent."""
         no_overlap = np.zeros(len(self.signals), np.float32)
         terms = [
             Term(np.float32(own.scale) * signal.knows, own.offset * signal.knows, no_overlap)

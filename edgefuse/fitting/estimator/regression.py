@@ -67,7 +67,8 @@ class Regression:
         values, vectors = np.linalg.eigh(hessian)
         steps = vectors / np.sqrt(np.maximum(values, np.min(weight_penalty)))[:, None]
         self._variances = (steps**2).sum(axis=2)  # of the weights' posterior, (heads, d)
-        first_amounts, first_weights = self.amounts, self.weights
+        first_amounts = self.amounts
+        first_weights = self.weights
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             moved = self._by_head(point[n_amounts:].reshape(self.weights.shape))

@@ -115,7 +115,8 @@ def _value_bins(
     of the rank is shared evenly between the classes.
     """
     order = np.flatnonzero(present)[np.argsort(x[present])]
-    values, is_true = x[order].astype(np.float64), is_true[order]
+    values = x[order].astype(np.float64)
+    is_true = is_true[order]
     rarity = is_true @ (1 / np.maximum(is_true.sum(axis=0), 1))
     rank = np.cumsum(1 / len(values) + rarity / (rarity.sum() or 1))
     rank /= rank[-1]
@@ -135,7 +136,8 @@ def _shrunk_ratios(
         distances = (steps[:, None] - steps + 0.5) % 1 - 0.5
         kernel = np.exp(-0.5 * (distances / blur) ** 2)
         kernel /= kernel.sum(axis=0)
-        true, total = true @ kernel, total @ kernel
+        true = true @ kernel
+        total = total @ kernel
 
     def log_ratios(observed: np.ndarray) -> np.ndarray:
         shares = observed.sum(axis=1) / np.maximum(total.sum(axis=1), 1e-9)

@@ -64,7 +64,8 @@ def embed(
     except ReadingError:
         if not is_numbers:
             raise
-        found, tiny = tuple(examples.reshape(len(examples), 1, -1)), ()
+        found = tuple(examples.reshape(len(examples), 1, -1))
+        tiny = ()
     if gallery is None:
         unrecognisable = _unrecognisable(signal.node, found, tiny)
 
@@ -116,7 +117,8 @@ def _run(signal: Signal, index: int, example: Any) -> tuple[np.ndarray, list[np.
 
     Second come tiny copies of what the model saw there, if that is a picture.
     """
-    node, name = signal.node, signal.reading
+    node = signal.node
+    name = signal.reading
 
     def run(reading: Any) -> Any:
         output, reason, _ = node.run({name: reading}, {STREAM: object()})  # with no earlier state
@@ -136,12 +138,13 @@ def _run(signal: Signal, index: int, example: Any) -> tuple[np.ndarray, list[np.
 
     boxes = np.reshape(list(output or ()), (-1, 2, 2))
     if not len(boxes) or (np.ptp(boxes[0], axis=0) > _CLOSE_UP * np.flip(reading.size)).any():
-        # Look again from further away: a detector misses or misplaces what fills the picture.
+        # Try again with a margin: a detector misses or misplaces what fills the picture.
         margins = [(side // 2, side // 2) for side in pixels.shape[:2]]
         step = -(-max(pixels.shape) // 2000)  # keeps the larger picture within the limit
         wider = np.pad(pixels, (*margins, (0, 0)), "mean")[::step, ::step]
         if again := run(wider):
-            output, pixels = again, wider
+            output = again
+            pixels = wider
     if not output:
         return np.zeros((0, 0)), []
     largest_first = sorted(output, key=lambda box: (box[0] - box[2]) * (box[3] - box[1]))

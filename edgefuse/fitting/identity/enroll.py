@@ -42,24 +42,24 @@ def enroll(artifact: Artifact, name: str, data: Any, force: bool = False) -> Art
             "this artifact has no `embedding` signal, so there is nothing to enrol into."
         )
     examples = _examples(artifact, data)
+    before = _by_index(artifact)
     classes = artifact.config.classes
     index = np.arange(len(classes))
     if name not in classes:  # `Ann` is `ann`, as it is among labels
         name = next((own for own in classes if folded(own) == folded(name)), name)
     if name in classes:
-        if any(classes.index(name) not in _by_index(artifact)[s].classes for s in examples):
+        if any(classes.index(name) not in before[s].classes for s in examples):
             raise ConfigError(
                 f"{name!r} is a class, but not an enrolled one. Choose another name, or fit again."
             )
-        fuser, galleries = with_examples(
-            artifact.fuser, _by_index(artifact), examples, classes.index(name)
-        )
+        fuser, galleries = with_examples(artifact.fuser, before, examples, classes.index(name))
     else:
-        fuser, galleries = with_class(artifact.fuser, _by_index(artifact), examples)
+        fuser, galleries = with_class(artifact.fuser, before, examples)
         classes = (*classes, name)
         index = np.append(index, -1)
-    for s, embeddings in () if force else examples.items():
-        check_examples(artifact, s, embeddings, name)
+    if not force:
+        for s, embeddings in examples.items():
+            check_examples(artifact, s, embeddings, name)
     return _rebuilt(artifact, classes, index, fuser, galleries)
 
 
@@ -158,16 +158,16 @@ def _rebuilt(
     fuser: Fuser,
     galleries: dict[int, Gallery],
 ) -> Artifact:
-    """Carry everything over to new classes. `index` holds each one's old place, or -1."""
+    """Carry everything over to new classes. `index` holds each one's old index, or -1."""
     old = artifact.config
     maps = list(fuser.maps)
-    new_place = np.full(len(old.classes) + 1, -1, np.int32)  # the last entry keeps -1 as it is
-    new_place[index[index >= 0]] = np.flatnonzero(index >= 0)
+    new_index = np.full(len(old.classes) + 1, -1, np.int32)  # the last entry keeps -1 as it is
+    new_index[index[index >= 0]] = np.flatnonzero(index >= 0)
     for s, spec in enumerate(old.signals.values()):
         if spec.traits.is_memory:  # its columns are the classes, whatever those are now
             take = maps[s].take
             maps[s] = replace(
-                maps[s], width=len(classes), take=new_place[slice(-1) if take is None else take]
+                maps[s], width=len(classes), take=new_index[slice(-1) if take is None else take]
             )
     enrolled = {k for gallery in artifact.galleries.values() for k in gallery.classes.tolist()}
     peers = {old.classes[k] for k in enrolled}
@@ -198,15 +198,13 @@ def _rebuilt(
     has_limits = any(rule.spec.has_limits for rule in artifact.rules.values())
     if has_limits and _CHANGED not in " ".join(warnings):
         warnings = (*warnings, REFIT_NOTE)
-    return replace(
-        artifact,
+    return artifact.amended(
         config=config,
         fuser=replace(fuser, maps=tuple(maps)),
         rules=rules_of(artifact.rules),
         report=replace(artifact.report, warnings=warnings),
         galleries={name: galleries[s] for s, name in enumerate(old.signals) if s in galleries},
         early_exit=plan,
-        enrolled_from=artifact.enrolled_from or artifact.id,
         corrections=tuple(map(carried, artifact.corrections)),
     )
 

@@ -21,12 +21,12 @@ from edgefuse.fusion.softmax import softmax
 _ENOUGH_STRANGERS = 30  # real ones among the fit rows
 _CLEARLY = 0.03  # a probability under this counts as a clear no
 _MOST_ASKED = 0.25  # of the enrolled: two look-alikes among them must not lock everyone out
-_MOST_LET_IN = 0.005  # of the made-up strangers, which leaves room under 1% of real ones
-# How far from others' matches to their own one person's photos lie. Lower, and look-alikes
-# are refused; higher, and one person is enrolled twice.
+_MOST_LET_IN = 0.005  # of the simulated strangers, which leaves room under 1% of real ones
+# Two photos count as one person from this share of the way between the usual best match with
+# someone else and that with oneself. Lower, look-alikes are refused; higher, one is enrolled twice.
 _SAME_PERSON = 0.45
 _MOST_COMPARED = 200  # examples of a gallery, to find those matches
-_N_COPIES = 1000  # made-up strangers, unless their matches would pass `_MOST_VALUES` numbers
+_N_COPIES = 1000  # simulated strangers, unless their matches would pass `_MOST_VALUES` numbers
 _MOST_VALUES = 4_000_000
 
 
@@ -46,16 +46,17 @@ def with_strangers(
     sources = np.flatnonzero(~is_stranger & rows.outputs.present[:, list(owners)].any(axis=1))
     has_enough = is_stranger.sum() >= _ENOUGH_STRANGERS
     # However many there are, none may have come at a resident's hour and through their door.
-    has_telling_context = bool(galleries) and any(
+    has_telling_context = any(
         x is not None and given.any() and _depends_on(x[given].ravel(), rows.labels[given])
         for spec, x, given in zip(
             config.signals.values(), rows.outputs.values, rows.outputs.present.T, strict=True
         )
         if spec.traits.is_category or spec.traits.is_value
     )
-    # Made-up strangers also set the rule's guard, until real ones could show so rare a mistake.
-    needs_guard = bool(galleries) and is_stranger.sum() < 1 / _MOST_LET_IN
-    if (has_enough and not (has_telling_context or needs_guard)) or not len(sources):
+    # Simulated strangers also set the rule's guard, until real ones could show so rare a mistake.
+    needs_guard = is_stranger.sum() < 1 / _MOST_LET_IN
+    is_needed = not has_enough or (galleries and (has_telling_context or needs_guard))
+    if not is_needed or not len(sources):
         return rows
     rng = np.random.default_rng(4)
     n_copies = min(_N_COPIES, _MOST_VALUES // sum(map(len, owners.values())))
@@ -74,7 +75,7 @@ def with_strangers(
         outputs=Outputs(values, len(copies), copies.outputs.quality),
         labels=np.full(len(copies), stranger),
         weights=np.full(len(copies), max(weight, 1) / len(copies), np.float32),
-        made_up=np.ones(len(copies), bool),
+        simulated=np.ones(len(copies), bool),
     )
     copies = copies.take(np.any(copies.outputs.present[:, list(owners)], axis=1))
     return Rows.concatenate([rows, copies]) if len(copies) else rows
@@ -96,8 +97,8 @@ def _as_strangers(
     x: np.ndarray, owners: np.ndarray, labels: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Redraw matches (rows, columns) from how well each row matches the people that it is not."""
-    people, place = np.unique(owners, return_inverse=True)
-    best = SignalMap(len(place), owners=place).features(x)
+    people, person = np.unique(owners, return_inverse=True)
+    best = SignalMap(len(person), owners=person).features(x)
     others = best[(people != labels[:, None]) & np.isfinite(best)]
     if not len(others):
         return np.full_like(x, np.nan)
@@ -105,7 +106,7 @@ def _as_strangers(
     n_pairs = max(len(people) * (len(people) - 1) / 2, 1)
     noise = rng.normal(0, others.std() * np.sqrt(2 / n_pairs + 0.1), best.shape)
     drawn = np.where(np.isfinite(best), rng.choice(others, best.shape) + noise, np.nan)
-    return drawn.astype(np.float32)[:, place]
+    return drawn.astype(np.float32)[:, person]
 
 
 def guarding_identities(config: Config, rule: Rule, fuser: Fuser, rows: Rows) -> Rule:
@@ -136,7 +137,7 @@ def guarding_identities(config: Config, rule: Rule, fuser: Fuser, rows: Rows) ->
     if rows.is_real.all() or config.unknown is None or rule.spec.costs is not None:
         return rule
 
-    # How often strangers come is unknown, so their probability cannot be taken at its word.
+    # How often strangers come is unknown, so their probability alone cannot be trusted.
     stranger = config.classes.index(config.unknown)
     matchers = [s for s in identifiers if rows.outputs.present[~rows.is_real, s].any()]
     lowest = []
@@ -159,7 +160,8 @@ def guarding_identities(config: Config, rule: Rule, fuser: Fuser, rows: Rows) ->
 
 def check_examples(artifact: Artifact, signal: int, embeddings: np.ndarray, name: str) -> None:
     """Refuse embeddings (examples, dimensions) that would let someone pass as another."""
-    config, fuser = artifact.config, artifact.fuser
+    config = artifact.config
+    fuser = artifact.fuser
     key = list(config.signals)[signal]
     gallery = artifact.galleries[key]
     values: list[np.ndarray | None] = [None] * len(config.signals)
@@ -191,8 +193,10 @@ def check_examples(artifact: Artifact, signal: int, embeddings: np.ndarray, name
 def _match_level(gallery: Gallery, own: np.ndarray) -> float:
     """Return a cosine between how like each other the `own` examples are, and how like others."""
     cosines = gallery.vectors[own] @ gallery.vectors.T
-    others, same = cosines[:, ~own], cosines[:, own][~np.eye(own.sum(), dtype=bool)]
-    low, high = others.mean() if others.size else 0, same.mean() if same.size else 0.6
+    others = cosines[:, ~own]
+    same = cosines[:, own][~np.eye(own.sum(), dtype=bool)]
+    low = others.mean() if others.size else 0
+    high = same.mean() if same.size else 0.6
     return float(low + 2 * high) / 3
 
 

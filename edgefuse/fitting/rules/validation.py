@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +28,7 @@ _FEW_SIGNALS = 6  # with up to this many, every set of them is validated
 _MOST_SEEN_SETS = 256
 
 
-@dataclass
-class _Validated:
+class _Validated(NamedTuple):
     """One set of signals: its cut-offs, and how the held-out rows that have it fare under them.
 
     Attributes
@@ -40,10 +40,6 @@ class _Validated:
     cut_offs: dict[Limit, dict[str, float]]
     rows: Rows
     acted_on: np.ndarray
-
-    @property
-    def sites(self) -> set[str]:
-        return set().union(*self.cut_offs.values()) - {""}
 
 
 def validated_rule(
@@ -94,7 +90,9 @@ def validated_rule(
         )
         return with_visits(Policy(config, fuser, rule), limits, own, plan)
 
-    sites = sorted({site for i in kept for site in found[i].sites})
+    sites = sorted(
+        {site for i in kept for own in found[i].cut_offs.values() for site in own if site}
+    )
     note = f"The sites {listed(sites)} each have their own cut-offs. " if sites else ""
     general = rule_at("", held, np.arange(len(usual.rows)), note)
     general.sites = {
