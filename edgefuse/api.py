@@ -94,13 +94,13 @@ def load(
     ----------
     site, task : choose a correction and a rule; unknown ones get the general calibration
     log : an audit log to record every decision in; it is created if need be
-    place, threads : in place of the artifact's own, for every model or as {signal: ...}
-    libraries : {place: path of its delegate or plugin}
+    place, threads : override the back end and threads, for every model or as {signal: ...}
+    libraries : {back end: path of its delegate or plugin}
     cache_dir : where compiled engines may be kept
     parallel : whether models run side by side; by default, those that take over 0.5 ms do
     early_exit : False runs every signal, even if the artifact has a plan
     models : False opens no model, and needs none of their files. Give `SIGNAL.output` readings
-    watch : False stops comparing the signals over time; each reading is still checked
+    watch : False turns off fault detection over time; each reading is still checked
     seed : makes the choice of spot checks repeatable
     """
     from edgefuse.artifact import Artifact
@@ -139,11 +139,11 @@ def evaluate(
     progress: Progress | None = None,
     **options: Any,
 ) -> EvaluationReport:
-    """Score an artifact on labelled rows: calibration, each signal's lift, and the rivals.
+    """Score an artifact on labelled rows: calibration, each signal's lift, and baselines.
 
     `positive` names the classes to be found, such as the defects; by default, those that the rule
-    guards or that are rare. `profile` gives the lift table measured costs; without one, models are
-    timed here. `options` are those of `load`.
+    protects or that are rare. `profile` gives the lift table measured costs; without one, models
+    are timed here. `options` are those of `load`.
     """
     from edgefuse.evaluation.evaluate import evaluate_runtime
     from edgefuse.report.evaluation import EvaluationReport
@@ -237,8 +237,9 @@ def tune(
 
     rig = Rig(seconds, watts_per_core, shunt_ohms)
     overrides = Overrides(libraries=libraries or {}, cache_dir=cache_dir)
-    budget, limit = Budget(max_ms, max_mj), Tolerance(max_worse, max_changed)
-    found = tuning.tune(config, data, budget, rig, overrides, progress or _quiet, limit)
+    budget = Budget(max_ms, max_mj)
+    tolerance = Tolerance(max_worse, max_changed)
+    found = tuning.tune(config, data, budget, rig, overrides, progress or _quiet, tolerance)
     return TuningReport(**vars(found))
 
 
@@ -261,11 +262,9 @@ def enroll(
     if remove == (data is not None):
         raise DataError("give examples to enrol, or ask to remove; one of the two.")
     read = Artifact.read(artifact)
-    return (
-        enrolment.remove(read, str(name))
-        if remove
-        else enrolment.enroll(read, str(name), data, force)
-    )
+    if remove:
+        return enrolment.remove(read, str(name))
+    return enrolment.enroll(read, str(name), data, force)
 
 
 def export(artifact: ArtifactSource, path: FilePath, *, site: str = "", task: str = "") -> Export:
@@ -326,7 +325,8 @@ def recalibrate(
     from edgefuse.fitting.joining import joined
     from edgefuse.fitting.rows import Rows
 
-    read, (files, logs) = Artifact.read(artifact), _sources(data, more, complete=False)
+    read = Artifact.read(artifact)
+    files, logs = _sources(data, more, complete=False)
     parts = [log(read, {}) for log in logs]
     if datasets := [read_data(one, read.config, labelled=True) for one in files]:
         with load(read, place="cpu") as runtime:

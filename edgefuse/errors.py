@@ -29,7 +29,7 @@ class UnusableReading(EdgefuseError):
 
 
 class ModelError(EdgefuseError):
-    """A model cannot be loaded, placed or run."""
+    """A model cannot be loaded or run on its back end."""
 
 
 class ArtifactError(EdgefuseError):

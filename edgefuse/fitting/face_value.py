@@ -10,7 +10,7 @@ import numpy as np
 from edgefuse.config.spec import Config, FusionSpec, SignalSpec
 from edgefuse.errors import ConfigError
 from edgefuse.fitting.prior import declared_log_prior
-from edgefuse.fusion.classes import comparing, placement, subsets_for
+from edgefuse.fusion.classes import columns_by_class, comparing, subsets_for
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.gallery import Gallery
 from edgefuse.fusion.maps import SignalMap
@@ -189,14 +189,14 @@ def _describe(
         speaks_for = columns[-width:] if zero is None or odds else columns
         signal_map = SignalMap(width, zero=zero, odds=odds)
         if not np.array_equal(speaks_for, range(n_classes)):
-            signal_map.take = placement(speaks_for, n_classes)
+            signal_map.take = columns_by_class(speaks_for, n_classes)
     else:
         raise ConfigError(
             f"signals.{name}: its output holds {width} numbers, but it has {len(names)} classes. "
             "List the classes of its columns under its own `classes`."
         )
 
-    knows = placement(columns, n_classes) >= 0
+    knows = columns_by_class(columns, n_classes) >= 0
     stranger = None
     if spec.traits.can_match and config.unknown and not knows[index[config.unknown]]:
         stranger = index[config.unknown]

@@ -14,7 +14,7 @@ ALL_ROWS = slice(None)
 
 _BLOCK_VALUES = 200_000  # in the largest array of a block, so that its work stays in the cache
 _FEWEST_BLOCK_ROWS = 64
-_FEW_VALUES = 2000
+_FEW_VALUES = 2000  # under this, `argmax` is quick in any layout
 _MOST_SETS = 256
 
 

@@ -84,11 +84,11 @@ def without_class(
 def comparing(signal_map: SignalMap, gallery: Gallery, n_classes: int) -> SignalMap:
     """Return the map that gives each class its best similarity to `gallery`, 0 if not enrolled."""
     enrolled, owners = np.unique(gallery.classes, return_inverse=True)
-    take = placement(enrolled, n_classes)
+    take = columns_by_class(enrolled, n_classes)
     return replace(signal_map, width=len(owners), owners=owners.astype(np.int32), take=take)
 
 
-def placement(classes: np.ndarray, n_classes: int) -> np.ndarray:
+def columns_by_class(classes: np.ndarray, n_classes: int) -> np.ndarray:
     """Return each class's column, or -1, given each column's class, or -1."""
     take = np.full(n_classes, -1, np.int32)
     take[classes[classes >= 0]] = np.flatnonzero(classes >= 0)

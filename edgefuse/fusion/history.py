@@ -9,8 +9,8 @@ import numpy as np
 from edgefuse.fusion.parameters import Parameters
 
 _FORGOTTEN_AFTER_HALF_LIVES = 10
-_MOST_STREAMS = 10_000
-_FADED = 1e-8
+_MOST_STREAMS = 10_000  # beyond this, the one that has been silent longest starts afresh
+_NEGLIGIBLE = 1e-8  # as a weight or a probability
 
 
 class History:
@@ -52,7 +52,7 @@ class History:
             del self._streams[next(iter(self._streams))]
 
         faded = kept * means[n_told_before] + (1 - kept) * self._prior
-        odds = faded / np.maximum(1 - faded, _FADED) if self._fuser.multi_label else faded
+        odds = faded / np.maximum(1 - faded, _NEGLIGIBLE) if self._fuser.multi_label else faded
         evidence = np.log(odds, dtype=np.float32) - self._fuser.log_prior
         evidence[~is_known] = np.nan
         return evidence
@@ -66,7 +66,7 @@ def _running_means(first: np.ndarray, values: np.ndarray, kept: np.ndarray) -> n
     means = np.concatenate((first[None], (1 - kept) * values))
     carried = np.concatenate(([[0.0]], kept))
     reach = 1
-    while reach < len(means) and carried.max() > _FADED:
+    while reach < len(means) and carried.max() > _NEGLIGIBLE:
         means[reach:] += carried[reach:] * means[:-reach]
         carried[reach:] *= carried[:-reach]
         reach *= 2

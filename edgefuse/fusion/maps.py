@@ -109,13 +109,13 @@ class SignalMap:
             x = found.take(np.fromiter(map(distinct.get, keys), np.intp), axis=0)
         return x.astype(np.float32, copy=False)
 
-    def look_up(self, place: np.ndarray) -> np.ndarray:
-        """Return the table's rows for indexes (rows,), or for places from 0 to 1 on its cycle."""
+    def look_up(self, at: np.ndarray) -> np.ndarray:
+        """Return the table's rows for indexes (rows,), or for points from 0 to 1 on its cycle."""
         table = self._closed_table
         if self.period is None:
-            return np.take_along_axis(table, place.astype(np.intp)[:, None], 0)
+            return np.take_along_axis(table, at.astype(np.intp)[:, None], 0)
         last = len(table) - 1
-        position = place[:, None] * last
+        position = at[:, None] * last
         below = np.where(position < last, position, last - 1).astype(np.intp)
         start, end = np.take_along_axis(table, below, 0), np.take_along_axis(table, below + 1, 0)
         return start + (end - start) * (position - below)
@@ -179,7 +179,8 @@ class SignalMap:
 
 def feature_steps(maps: Sequence[SignalMap]) -> list[Step]:
     """Return the steps from inputs to features, for maps of one `form`."""
-    first, steps = maps[0], []
+    first = maps[0]
+    steps = []
 
     def each(name: str) -> np.ndarray:
         return np.array([[getattr(m, name)] for m in maps], np.float32)

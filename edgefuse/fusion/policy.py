@@ -91,7 +91,7 @@ class Policy:
         available : bool, likewise: the signals that are used, or skipped by early exit
         """
         used = quality > 0
-        row, refusal = self._certified_row(used if available is None else available)
+        row, refusal = self._validated_row(used if available is None else available)
         shortfall = self.shortfall(quality)
         is_seen = used.astype(np.float32) @ self._sees_head > 0
         mildest = np.maximum(np.maximum(refusal, shortfall)[:, None], ~is_seen * verdict.UNSEEN)
@@ -140,14 +140,14 @@ class Policy:
             verdicts = np.where(passed == 1, verdicts, self._failed[name] + np.isnan(passed))
         return verdicts
 
-    def _certified_row(self, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _validated_row(self, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each set's row in the rule's tables, and the verdict if it may never act."""
         row = refusal = np.zeros(1, np.intp)
         if (sets := self.rule.sets) is not None:
             ids = set_ids(available)
             row = np.searchsorted(sets, ids)
             found = np.take_along_axis(np.append(sets, np.uint64(0)), row, 0)
-            refusal = (found != ids) * verdict.UNCERTIFIED
+            refusal = (found != ids) * verdict.NOT_VALIDATED
         if not (self.calibrated and self.is_listed):
             refusal = np.array([verdict.UNLISTED if self.calibrated else verdict.UNCALIBRATED])
         return row, refusal
@@ -155,7 +155,7 @@ class Policy:
 
 @dataclass
 class Limits:
-    """A policy's limits for the signals that are present. Each array has one row, or one for each.
+    """A policy's cut-offs for the signals that are present. Each array has one row, or one a row.
 
     Attributes
     ----------
@@ -245,7 +245,8 @@ class _ExpectedCosts:
 
         `uncapped` and the first are (rows, heads, classes per head); the second (rows, heads).
         """
-        other, ask = self._costs.other, self._costs.ask
+        other = self._costs.other
+        ask = self._costs.ask
         listed = uncapped.reshape((-1, self._width))[:, self._listed]
         expected = (listed @ self._extra).reshape(uncapped.shape) + other * (1 - uncapped)
         least = expected.min(axis=-1, keepdims=True)

@@ -44,7 +44,7 @@ VERDICTS: list[tuple[Action, str | None]] = [
     UNSURE,
     CROWD,
     UNSEEN,
-    UNCERTIFIED,
+    NOT_VALIDATED,
     UNLISTED,
     UNCALIBRATED,
     CONFLICT,
@@ -69,13 +69,13 @@ class Rule:
         Ask when this class is not the label, yet its probability before the cap reaches this.
         Where `max_miss` is one number, all classes but the normal one count as one class here.
     sets : uint64 (sets,), ascending, or None if one row serves every set
-        The certified sets of present signals, as `set_ids` names them. Any other set asks.
-    summary : what the rule promises and assumes, in words
-    sites : by site, the rule that keeps the promise there, in place of this one
+        The validated sets of present signals, as `set_ids` names them. Any other set asks.
+    summary : the rule's limits and assumptions, in words
+    sites : by site, the rule that meets the limits there, instead of this one
     identifiers, anonymous : signal indexes, and class names
         Unless one of these signals is present, only these classes are acted on. Off if no signal.
     visit_looks, visit_confidence : see `may_act_in_visit`
-    visit_acts_again : whether the promise was shown for visits that act on each new class
+    visit_acts_again : whether the limits were validated for visits that act on each new class
     """
 
     spec: DecisionSpec
@@ -90,12 +90,12 @@ class Rule:
     visit_confidence: float = 0.0
     visit_acts_again: bool = False
 
-    def may_act_in_visit(self, n_earlier_looks: Any, confidence: Any) -> Any:
-        """Whether a look that would act on its own may do so in a visit; for arrays too.
+    def may_act_in_visit(self, n_earlier: Any, confidence: Any) -> Any:
+        """Whether a decision that would act on its own may do so in a visit; for arrays too.
 
-        Each look is another chance to be wrong, so a promise bounds them.
+        Each is another chance to be wrong, so `max_error` and `max_miss` bound how many there are.
         """
-        is_allowed = (n_earlier_looks < self.visit_looks) & (confidence >= self.visit_confidence)
+        is_allowed = (n_earlier < self.visit_looks) & (confidence >= self.visit_confidence)
         return is_allowed | (not self.spec.has_limits)
 
     def cut_offs(self, config: Config) -> dict[str, Any]:
@@ -104,7 +104,8 @@ class Rule:
         if not ids:
             return {"signals": [], "act_from": {}, "ask_from": {}, "together": False}
         fullest = max(ids, key=int.bit_count)
-        thresholds, guards = self.thresholds[ids.index(fullest)], self.guards[ids.index(fullest)]
+        thresholds = self.thresholds[ids.index(fullest)]
+        guards = self.guards[ids.index(fullest)]
         if self.spec.costs is not None and thresholds.shape[1] == 2:
             thresholds = _break_even(self.spec.costs, config)
         if self.spec.costs is None or thresholds.shape[1] == 2:  # or no one figure decides
@@ -128,9 +129,9 @@ class Rule:
     def acts_in_visit(
         self, is_sure: np.ndarray, confidence: np.ndarray, labels: np.ndarray
     ) -> np.ndarray:
-        """Return the looks that act under a promise: the first that may, and any with a new class.
+        """Return which of a visit's decisions act: the first that may, and any with a new class.
 
-        `labels` is bool (..., looks, classes), and the others and the result are (..., looks).
+        `labels` is bool (..., decisions, classes). The others and the result are (..., decisions).
         """
         acts = is_sure & self.may_act_in_visit(np.arange(is_sure.shape[-1]), confidence)
         shown = labels & acts[..., None]

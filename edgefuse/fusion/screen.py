@@ -1,4 +1,4 @@
-"""The one screen: what makes a reading, or a signal's output, unusable."""
+"""What makes a reading, or a signal's output, unusable."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Screen:
             self._bounds[reasons.NOT_FINITE] = [-float(LARGEST), float(LARGEST)]
         if is_softmax or is_sigmoid:
             self._bounds[reasons.NOT_PROBABILITIES] = [0.0, _MOST_SIGMOID if is_sigmoid else inf]
+        self.has_checks = bool(self._bounds) or missing_value is not None  # other than for NaN
         self._low = max((low for low, _ in self._bounds.values()), default=-inf)
         self._high = min((high for _, high in self._bounds.values()), default=inf)
 

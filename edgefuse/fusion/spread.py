@@ -10,7 +10,8 @@ from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.softmax import log_softmax
 
-_LEVELS, _WINNERS = 5, 16
+_LEVELS = 5
+_WINNERS = 16
 SPREAD_SIZE = 1 + (_LEVELS - 1) + _LEVELS + _WINNERS
 CLEAR_EVIDENCE = 3.0  # the likelihood ratio from which the evidence clearly favours a class
 # A row is outranked if over this share of the other classes' rows score as high for its class.

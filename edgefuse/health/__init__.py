@@ -1,1 +1,1 @@
-"""Sensor health: the check on each reading, the watch over time, and the veto."""
+"""Sensor health: checks on each reading, fault detection over time (`watch.py`), and the veto."""

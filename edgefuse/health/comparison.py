@@ -79,8 +79,7 @@ class SignalComparison:
         self.strength = np.array([own.strength for own in norms])
         self.parts = Parts(config, self._is_watched)
         self.multi_label = fuser.multi_label
-        log_prior = fuser.log_prior if fuser.pool_prior is None else fuser.pool_prior
-        self.log_prior = log_prior[:, None]
+        self.log_prior = fuser.signal_prior[:, None]
         self._usual_moves = np.array([[own.step] for own in norms], np.float32)
         self._blind = np.array([np.isin(config.classes, own.blind) for own in norms], np.float32)
         self._leniency = (self.parts.members * [own.leniency for own in norms]).max(1, initial=1)
@@ -133,7 +132,7 @@ class SignalComparison:
         uses_fused = self.parts.peers[:, :, None] & (is_stuck | self._is_strongest)[:, None]
         discord = np.array([np.where(uses_fused, against_fused, by_pair), by_pair])
 
-        # A signal that never repeated itself in fitting, and does now, is excused nothing.
+        # A signal that never repeated itself in fitting, and does now, counts on every row.
         is_frozen = ~moved & ~self.repeats[:, None]
         discord *= np.maximum(self._relevance(beliefs, track), is_frozen | is_frozen[:, None])
         discord -= _ALLOWANCE * ~is_frozen[:, None]

@@ -19,9 +19,9 @@ ALERT_NATS = 4.0  # from here the watch updates after every step, so that it fin
 _CEILING = 30.0  # nats, so that recovery takes no longer after a day's fault than after a minute's
 _BROAD = 10.0  # nats against a part, without the classes on which it did worst
 _FORGETTING = 0.03  # of the details in each step, so that a long run does not hide a later fault
-_STALE_STEPS = 16  # from here, a signal that never repeated itself in fitting needs confirming
-# Of a usual wait, in each step with a move: a sensor may report in bursts, but one outage does not
-# excuse the next.
+_STALE_STEPS = 16  # from here, a signal that never repeated itself in fitting cannot act alone
+# Of a usual wait, in each step with a move: a sensor may report in bursts, but one outage must not
+# make the next seem usual.
 _FADING = 0.8
 _ODD_SHARE = 0.25  # of a step's readings, so that a stray one raises no alarm
 _ODD_STEPS = 2  # running, so that a short burst raises none

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgefuse.fusion.arrays import may_have_any
+from edgefuse.fusion.arrays import at_label, label_mask, may_have_any
 from edgefuse.fusion.fuser import Features, Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.policy import Judgement, Policy
@@ -19,8 +19,8 @@ from edgefuse.fusion.softmax import as_heads, log_softmax
 
 # Degrees of doubt. Where two apply, the higher does.
 TRUSTED = 0
-UNCONFIRMED = 1  # it counts, but cannot cause an action that the others would not take
-FAR = UNCONFIRMED  # and so it is with a far output, once it is pulled in to the edge of its range
+NOT_ALONE = 1  # it counts, but cannot cause an action that the others would not take
+FAR = NOT_ALONE  # and so it is with a far output, once it is pulled in to the edge of its range
 DISCOUNTED = 2  # likewise, and it counts for less
 DROPPED = 3  # it is missing, but may still object on behalf of a protected class
 OBJECTING = 4  # it is missing, but may still object on behalf of any class
@@ -53,9 +53,9 @@ class Veto:
     """
 
     def __init__(self, policy: Policy, general: Fuser) -> None:
-        config, spec, fuser = policy.config, policy.rule.spec, policy.fuser
-        self._fuser = fuser
-        self._classes = policy.classes
+        config = policy.config
+        spec = policy.rule.spec
+        self._fuser = policy.fuser
         limits = spec.miss_limits(config.classes)
         names = {config.unknown, *(config.classes[k] for _, own, _ in limits for k in own)}
         for name, by_action in spec.costs.mistakes.items() if spec.costs else ():
@@ -64,7 +64,7 @@ class Veto:
         is_declared = np.array([name in names for name in config.classes])
 
         # Each is (heads, classes per head).
-        priors = as_heads(np.array([fuser.log_prior, general.log_prior]), config.multi_label)
+        priors = as_heads(np.array([self._fuser.log_prior, general.log_prior]), config.multi_label)
         self._lowest_prior = priors.min(axis=0)
         self._is_rare = (priors <= priors.max(axis=-1, keepdims=True) + _RARE).any(axis=0)
         self._is_protected = is_declared[None]
@@ -89,19 +89,18 @@ class Veto:
         judged : fuses outputs and applies the rule
         """
         weighed = judged(weighted(pulled, degrees, WEIGHTS))
-        labels, verdicts = weighed.judgement.labels, weighed.judgement.verdicts
-        is_label = labels[..., None] == self._classes
+        _, labels, _, verdicts = weighed.judgement
 
         def differs(other: Fusion) -> np.ndarray:
             return (other.judgement.verdicts != ACT) | (other.judgement.labels != labels)
 
         def against_label(evidence: np.ndarray) -> np.ndarray:
             heads = as_heads(evidence, self._fuser.multi_label)
-            return heads - (heads * is_label).sum(axis=-1, keepdims=True)
+            return heads - at_label(heads, labels)[..., None]
 
         still_counts = ((degrees > TRUSTED) & (degrees < DROPPED)).any(axis=1, keepdims=True)
         speaks_for_all = still_counts | (degrees == OBJECTING).any(axis=1, keepdims=True)
-        is_protected = self._protected(is_label, given.scores)
+        is_protected = self._protected(labels, given.scores)
 
         # The doubted signals object by strongly favouring another answer on their own,
         own_scores, _ = self._fuser.fuse(weighted(pulled, degrees, 1 - _TRUSTED_ONLY))
@@ -119,11 +118,11 @@ class Veto:
         verdicts = np.where((verdicts == ACT) & objects, DOUBTED, verdicts)
         return weighed._replace(judgement=weighed.judgement._replace(verdicts=verdicts))
 
-    def _protected(self, is_label: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def _protected(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Return bool (rows, heads, classes): those for which even a dropped signal may object."""
         # A rare class must also be plausible: noise raises one or another of them on every row.
         log_p = log_softmax(as_heads(scores, self._fuser.multi_label))
-        others = np.where(is_label, np.float32(-np.inf), log_p)
+        others = np.where(label_mask(labels, log_p.shape[-1]), np.float32(-np.inf), log_p)
         is_runner_up = others == others.max(axis=-1, keepdims=True)
         return self._is_protected | (
             self._is_rare & (is_runner_up | (others >= self._lowest_prior))

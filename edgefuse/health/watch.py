@@ -1,4 +1,4 @@
-"""The watch over time: which sensor has stopped following the others, and what is wrong with it.
+"""Fault detection over time: which sensor has stopped following the others, and what is wrong.
 
 Each part (see `parts.py`) is trusted, suspect or out. At each update the detectors give every part
 a finding, and `_NEXT_STATUS` says where that takes it.
@@ -21,7 +21,7 @@ from edgefuse.health.detectors import (
     RepeatDetector,
 )
 from edgefuse.health.norms import Health, input_problems
-from edgefuse.health.veto import DISCOUNTED, DROPPED, FAR, OBJECTING, UNCONFIRMED
+from edgefuse.health.veto import DISCOUNTED, DROPPED, FAR, NOT_ALONE, OBJECTING
 
 _TRUSTED, _SUSPECT, _OUT = range(3)
 _CLEAR, _IMPLICATED, _FAULTY = range(3)
@@ -97,8 +97,8 @@ class Watch:
         # These are by part. Its fault, and whether that is proven, count only while it is out.
         self._status = np.full(len(self._parts.names), _TRUSTED)
         self._faults = np.full(len(self._parts.names), reasons.AT_ODDS, object)
-        self._is_proven = self._status == _OUT
-        self._is_disputed = self._status == _OUT  # they surely disagree, and any may be wrong
+        self._is_proven = np.zeros_like(self._status, bool)
+        self._is_disputed = self._is_proven.copy()  # they surely disagree, and any may be wrong
 
     @property
     def rows_until_update(self) -> int:
@@ -250,7 +250,7 @@ class Watch:
     def _summary(self) -> HealthState:
         """Say what follows for each signal. Later findings are graver, and replace earlier ones."""
         parts = self._parts
-        doubts = dict.fromkeys(_indexes(self._repeats.is_stale()), UNCONFIRMED)
+        doubts = dict.fromkeys(_indexes(self._repeats.is_stale()), NOT_ALONE)
         doubts |= dict.fromkeys(_indexes(parts.signals_of(self._status == _SUSPECT)), DISCOUNTED)
         problems = {}
         dispute = reasons.unclear(parts.names[self._is_disputed].tolist())
@@ -260,7 +260,7 @@ class Watch:
                 doubts[s] = OBJECTING
                 alarms[s] = problems[s] = reasons.suspect(self._names[s], reasons.FAR_OUTPUT)
             else:  # the inputs that pass come from the same sensor as those that do not
-                doubts.setdefault(s, UNCONFIRMED)
+                doubts.setdefault(s, NOT_ALONE)
                 alarms[s] = self._input_problems[code]
         has_alarm = (self._faults != reasons.FROZEN) | self._repeats.is_frozen(_FROZEN_ALARM_STEPS)
         # With several labels every yes keeps its veto anyway.

@@ -28,7 +28,8 @@ from edgefuse.runtime.subjects import Subjects
 
 HealthInterval = tuple[np.ndarray, HealthState]  # row indexes, and the watch's state on them
 # With more classes than this, a record names only the likeliest of those that it is unsure of.
-_MOST_CLASSES_LISTED, _LIKELIEST_LISTED = 100, 10
+_MOST_CLASSES_LISTED = 100
+_LIKELIEST_LISTED = 10
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +40,7 @@ class Batch:
     ----------
     outputs : before calibration. These may be the caller's own arrays
     weights : float32 (rows, signals), each signal's quality as it counted; 0 where it did not
-    degrees : int (rows, signals), of health's doubt
+    degrees : int (rows, signals), how far each signal is doubted, as in `health/veto.py`
     skipped : bool (rows, signals), the signals that early exit did not run; None without it
     extremes : by row, summaries of the models' inputs, if there is an audit log to keep them
     ids : int (rows,) in the audit log, if one is kept and could be written
@@ -85,7 +86,7 @@ class Batch:
 
     @property
     def doubted(self) -> np.ndarray:
-        """Bool (rows, signals): where health set a signal aside, or would not let it act alone."""
+        """Bool (rows, signals): where a signal was set aside as faulty, or could not act alone."""
         return self.degrees > 0
 
     @property
@@ -112,7 +113,7 @@ class Batch:
 
     @property
     def verdicts(self) -> np.ndarray:
-        """Int (rows,) into `verdict_names`: the gravest of the row's heads."""
+        """Int (rows,) into `verdict_names`: with `multi_label`, the gravest of any class."""
         return _over_heads(np.maximum, self.judgement.verdicts)
 
     @property
@@ -143,8 +144,8 @@ class Batch:
     @cached_property
     def missing(self) -> dict[str, np.ndarray]:
         """{signal: object (rows,), why it gave no evidence or None}, for those ever missing."""
-        is_whole = self.weights.min(axis=0, initial=1).tolist()
-        return {name: self._why(s) for s, name in enumerate(self.signals) if not is_whole[s]}
+        least = self.weights.min(axis=0, initial=1).tolist()
+        return {name: self._why(s) for s, name in enumerate(self.signals) if not least[s]}
 
     @cached_property
     def boxes(self) -> list[dict[str, list[Box]]]:
@@ -180,7 +181,7 @@ class Batch:
 
     @property
     def health(self) -> dict[str, str]:
-        """{signal: what is wrong}, the watch's alarms after the last row."""
+        """{signal: what is wrong}, the sensor alarms that stood after the last row."""
         return joined_alarms(self._alarms)
 
     def health_at(self, site: str = "") -> dict[str, str]:
@@ -280,7 +281,8 @@ class Batch:
 
     def _why(self, s: int) -> np.ndarray:
         """Return object (rows,): why one signal is missing. Each cause overrides those before."""
-        artifact, outputs = self.scopes.artifact, self.outputs
+        artifact = self.scopes.artifact
+        outputs = self.outputs
         why = np.full(len(self), reasons.ABSENT, object)
         if (x := outputs.values[s]) is not None:
             if x.ndim == 1:

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
 Runs = dict[Hashable, NodeOutputs]  # by all that decides what a node gives
 
-_ROWS_PER_REPORT, _MEDIA_ROWS_PER_REPORT, _MOST_REPORTS = 256, 4, 50
+_ROWS_PER_REPORT = 256  # of progress
+_MEDIA_ROWS_PER_REPORT = 4
+_MOST_REPORTS = 50
 
 
 class BatchRunner:

@@ -110,8 +110,9 @@ class Collector:
         return {s: (which, ran[node].found) for s, (node, which) in shows.items() if node in ran}
 
     def _offer(self, signal: Signal, columns: Columns, is_expired: bool) -> None:
-        """Note where a signal's node can run, and take any outputs given in its place."""
-        s, quality = signal.index, self.outputs.quality
+        """Note where a signal's node can run, and take any outputs that are given instead."""
+        s = signal.index
+        quality = self.outputs.quality
         can_run = np.ones(self.outputs.n_rows, bool) if quality is None else quality[:, s] > 0
         if signal.model and (given := columns.get(signal.name + OUTPUT_SUFFIX)) is not None:
             can_run &= self._store(signal.given, given)
@@ -141,7 +142,8 @@ class Collector:
         self, signal: Signal, column: Column, rows: np.ndarray | None = None
     ) -> np.ndarray | np.bool_:
         """Keep a signal's view of a column, for all rows or some. Return where it is empty."""
-        s, outputs = signal.index, self.outputs
+        s = signal.index
+        outputs = self.outputs
         values, faults = signal.view(column)
         if values is None:
             return np.True_

@@ -1,4 +1,4 @@
-"""One decision. What is costly to work out is computed only if it is read."""
+"""One decision. Its details are worked out only when they are read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FLOAT32_STEP = 2.0**-24  # between neighbouring values from 0.5 to 1
 
 
 class Decision:
-    """What the signals came to. It shares nothing that a later call changes, and it pickles.
+    """The fused answer. It shares nothing that a later call changes, and it pickles.
 
     Attributes
     ----------
@@ -71,7 +71,7 @@ class Decision:
 
     @cached_property
     def doubted(self) -> list[str]:
-        """The signals that health set aside, discounted, or would not let act alone."""
+        """The signals that seem faulty: they were set aside, discounted, or could not act alone."""
         return [self.batch.signals[s] for s in np.flatnonzero(self.batch.doubted).tolist()]
 
     @cached_property
@@ -135,7 +135,7 @@ class Decision:
         return self.batch.metadata.ref.distinct[0] or None
 
     def hold_back(self) -> None:
-        """Ask instead, as a visit does when it may take no more looks. Call it before logging."""
+        """Ask instead, as a visit does when it may act no more. Call it before logging."""
         self.__dict__ = vars(Decision(self.batch.overruled(UNSURE)))
 
     def to_dict(self, boxes: bool = False) -> dict[str, Any]:

@@ -28,8 +28,8 @@ def open_signals(
 ) -> list[Signal]:
     """Return the signals that take readings, opening each distinct model once.
 
-    `open_model` takes a name in `config.model_specs`. To open none, give each model's width in its
-    place. `spec_of` gives a spec as it is to be loaded, if that is not the config's.
+    `open_model` takes a name in `config.model_specs`. To open none, give each model's width
+    instead. `spec_of` gives a spec as it is to be loaded, if that is not the config's.
     """
     nodes: dict[Hashable, Node] = {}
     specs = config.model_specs

@@ -1,4 +1,4 @@
-"""What was seen of a row's inputs to a model. `inspector.py` does the looking."""
+"""What was measured of a row's inputs to a model. `inspector.py` measures it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Looks at what a model is about to be given, for health and for the audit log."""
+"""Measures what a model is about to be given, for health and for the audit log."""
 
 from __future__ import annotations
 
@@ -12,12 +12,7 @@ from edgefuse.config.spec import Config
 from edgefuse.fusion import reasons
 from edgefuse.health.frozen import digests_of
 from edgefuse.health.norms import Health, input_problems
-from edgefuse.health.ranges import (
-    Extremes,
-    Gauge,
-    gauge_for,
-    is_flat,
-)
+from edgefuse.health.ranges import Extremes, Gauge, gauge_for, is_flat
 from edgefuse.runtime.inspection import Inspection
 from edgefuse.runtime.nodes import Node
 

@@ -24,7 +24,7 @@ from edgefuse.runtime.signals import Signal
 if TYPE_CHECKING:
     from edgefuse.media import SoundStream
 
-DEFAULT_MAX_AGE_S = 60.0  # a sensor that has died must not keep its vote for ever
+DEFAULT_MAX_AGE_S = 60.0  # or a sensor that has died would count for ever
 _MOST_REFS = 8  # for which a sensor's readings are kept, as for parts between two stations
 _WORTH_RETRYING = (reasons.TIMEOUT, reasons.RESTING)
 
@@ -37,7 +37,7 @@ class _Entry:
     max_age_s: float | None = None  # in place of its signals' own
     is_borrowed: bool = False
     ref: str = ""
-    by_ref: dict[str, _Entry] = field(default_factory=dict)  # its sensor's, since one had none
+    by_ref: dict[str, _Entry] = field(default_factory=dict)  # its sensor's latest, for each ref
 
     def for_ref(self, ref: str) -> _Entry | None:
         """Return the reading of its sensor that counts for `ref`. One with none counts for all."""
@@ -70,8 +70,8 @@ class Latest:
     """Keeps one reading per name, and each node's result until one of its readings changes.
 
     A runtime has one of its own. Any number more, such as one for each site, can share its models
-    through `Runtime.look`. A recording gives its own `clock`, in seconds. With `in_order`, the
-    reading last given wins, whatever its age.
+    through `Runtime.decide_latest`. A recording gives its own `clock`, in seconds. With
+    `in_order`, the reading last given wins, whatever its age.
 
     Attributes
     ----------
@@ -118,7 +118,7 @@ class Latest:
         """Check a reading and keep it, unless one that was taken later is already here."""
         ref = read_column("ref", read_name, ref)
         if name in self._quality_keys:
-            return self._weigh(name, read_column(name, read_quality, reading), ref)
+            return self._set_quality(name, read_column(name, read_quality, reading), ref)
         if name not in self.names:
             raise unknown_reading(name, (*self._readings, *self._checks))
         if not isinstance(age_s, int | float | np.number) or not age_s >= 0:
@@ -171,7 +171,8 @@ class Latest:
     def snapshot(self, ref: str = "") -> Iterator[Snapshot]:
         """Lend the readings that are now in force, and keep what is worked out from them."""
         with self._lock:
-            latest, now_s = self._entries.copy(), self._now_s()
+            latest = self._entries.copy()
+            now_s = self._now_s()
             if not ref and any(entry.ref == self._newest_ref for entry in latest.values()):
                 ref = self._newest_ref
             entries = {name: own for name, entry in latest.items() if (own := entry.for_ref(ref))}
@@ -244,7 +245,7 @@ class Latest:
         # A camera writes its next frame into the same buffer. A file is decoded here and now.
         reading = _copied(reading)
         if takers and all(signal.model and signal.node.feeder.hears(name) for signal in takers):
-            return self._gathered(name, reading, entry, takers)
+            return self._add_sound(name, reading, entry, takers)
         for signal in takers:
             if signal.model is not None:
                 reading = signal.node.validated(name, reading)
@@ -255,7 +256,7 @@ class Latest:
                 raise ReadingError(f"{name}: got {reading!r:.60}; expected numbers.")
         return reading
 
-    def _gathered(self, name: str, reading: Any, entry: _Entry, takers: list[Signal]) -> Any:
+    def _add_sound(self, name: str, reading: Any, entry: _Entry, takers: list[Signal]) -> Any:
         """Add a chunk of sound to those that its models have yet to hear."""
         feeder = takers[0].node.feeder
         if (sound := feeder.as_sound(name, reading)).has_gaps:  # they must not spoil what follows
@@ -266,7 +267,7 @@ class Latest:
         stream.push(sound, entry.taken_s, max_age_s, isinstance(reading, str | bytes | os.PathLike))
         return Lazy(stream.take)  # so that sound waits while early exit skips its model
 
-    def _weigh(self, key: str, quality: float, ref: str) -> None:
+    def _set_quality(self, key: str, quality: float, ref: str) -> None:
         """Give the latest reading the quality `key`, which names it or a signal that takes it."""
         takers = [
             s.node.readings for s in self._signals if s.index in self._config.weighted_by[key]

@@ -25,9 +25,9 @@ class Overrides:
 
     Attributes
     ----------
-    place : a place or list of places as in the config, for every model or by signal
+    place : a back end or a list of them, as in the config, for every model or by signal
     threads : for every model, or by signal
-    libraries : {place: path of its delegate or plugin}. An artifact cannot name one
+    libraries : {back end: path of its delegate or plugin}. An artifact cannot name one
     cache_dir : where engine caches may be written; none are without it
     """
 
@@ -59,7 +59,7 @@ class Overrides:
 
 
 def open_signal_model(artifact: Artifact, name: str, overrides: Overrides) -> Model:
-    """Load one signal's model in the first place that works and agrees with its reference."""
+    """Load one signal's model on the first back end that works and agrees with its reference."""
     from edgefuse.artifact.source import ModelSource
     from edgefuse.models.loading import open_model
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -98,7 +99,7 @@ class Node:
     name, spec : those of the first signal or crop that uses it
     detector, crop : the node that it runs after, and which of that one's boxes it sees
     min_score : for a detector, the weakest box that anything has a use for
-    inspect : health's look at the model's inputs, if it has one
+    inspect : measures the model's inputs for health and the log, if either needs it
     """
 
     detector: Node | None = None
@@ -120,9 +121,6 @@ class Node:
         self._open = open_model
         self.model = None if open_model is None else open_model()
         self._screen = Screen() if spec.traits.is_category else reading_screen(spec)
-        self._is_screened = not spec.traits.is_category and (
-            spec.range is not None or spec.missing_value is not None
-        )
         self._batch_model: Model | None = None
         self._batch_lock = threading.Lock()
         if self.model is not None:
@@ -151,8 +149,8 @@ class Node:
         if reason := self.refusal(readings):
             return Result(reason=reason)
         if model is None:
-            joined: Any = side_by_side({name: [x] for name, x in readings.items()}, self.readings)
-            return Result(joined[0])
+            joined = side_by_side({name: [x] for name, x in readings.items()}, self.readings)
+            return Result(None if joined is None else joined[0])
         if self.spec.keep_state:
             model.continue_stream(shared.get(STREAM))
         try:
@@ -206,7 +204,7 @@ class Node:
     def _run_on_media(self, model: Model, readings: Mapping[str, Any], shared: Shared) -> Result:
         decoded = self.feeder.decode(readings, shared)
         for x in decoded.values():
-            is_checked = self._is_screened or type(x) is np.ndarray
+            is_checked = self._screen.has_checks or type(x) is np.ndarray
             if is_checked and (reason := self._screened(self.feeder.numbers(x, self.spec.range))):
                 return Result(reason=reason)
         if self.detector is None or self.crop is None:
@@ -226,11 +224,13 @@ class Node:
             [[feed]] = fed.feeds
             seen = self._inspected(feed, decoded)
             return Result(Found(model.detect(feed), fed, self.min_score), None, seen)
-        heard = (self._hear(model, feeds, decoded) for feeds in fed.feeds)
-        outputs, _, channels = zip(*heard, strict=True)
+        by_channel = (self._run_channel(model, feeds, decoded) for feeds in fed.feeds)
+        outputs, _, channels = zip(*by_channel, strict=True)
         return Result(model.join_channels(outputs), None, of_channels(channels))
 
-    def _hear(self, model: Model, feeds: Iterable[Feed], decoded: Mapping[str, Any]) -> Result:
+    def _run_channel(
+        self, model: Model, feeds: Iterable[Feed], decoded: Mapping[str, Any]
+    ) -> Result:
         """Run on one picture, or on each window of one channel of a sound."""
         runs = ((self._inspected(feed, decoded), model.run(feed)) for feed in feeds)
         windows, outputs = zip(*runs, strict=True)
@@ -251,4 +251,4 @@ class Node:
         if x is None or not x.size:
             return None  # the model's own input explains what is wrong with it
         # With nothing declared, only a reading that is NaN throughout can be refused.
-        return self._screen.reason(x) if self._is_screened or x.item(0) != x.item(0) else None
+        return self._screen.reason(x) if self._screen.has_checks or math.isnan(x.item(0)) else None

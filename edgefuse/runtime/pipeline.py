@@ -1,13 +1,13 @@
 """The one path from a block's outputs to its decisions. A single row is a block of one.
 
-    early exit -> the watch -> history -> a crop's boxes -> fusion, the rule and the veto -> checks
+    early exit -> fault detection -> history -> a crop's boxes -> fusion, rule and veto -> checks
 
 `decide`, batches, streams, evaluation and recalibration all come through here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -33,7 +33,7 @@ class Carryover:
 
     Attributes
     ----------
-    stale : the signals whose readings have been kept so long that they are no news to the watch
+    stale : the signals whose readings have been kept so long that the watch ignores them
     is_repeat : whether nothing at all is new, so that history and the watch have had this row
     recalled : each history's evidence on the row before, by signal index
     """
@@ -77,7 +77,7 @@ class Pipeline:
         self._skipped: np.ndarray | None = None  # bool (rows, signals), by early exit
         self._doubts: np.ndarray | None = None  # int (rows, signals), the watch's
         self._subjects: dict[int, Subjects] = {}  # by row
-        self._least: np.ndarray | None = None  # int (rows, 1), the mildest verdict that they allow
+        self._mildest: np.ndarray | None = None  # int (rows, 1), the best verdict that they allow
         self._intervals: list[HealthInterval] = []
         self._alarms: dict[str, dict[str, str]] = {}  # by site, after its last row
 
@@ -199,7 +199,9 @@ class Pipeline:
 
     def _recall(self) -> None:
         """Give each `history` signal its output, and tell it what the other signals said."""
-        metadata, histories, values = self._metadata, self._stream.histories, self._outputs.values
+        metadata = self._metadata
+        histories = self._stream.histories
+        values = self._outputs.values
         time_s = metadata.time_s
         rows = metadata.in_order()
         if not len(rows := rows[~np.isnan(time_s[rows])]):
@@ -224,44 +226,41 @@ class Pipeline:
 
     def _fuse(self, outputs: Outputs) -> Sequence[np.ndarray]:
         """Return what `Scope.fuse` does, for all the rows."""
-        return self._by_part(
-            lambda rows, scope: scope.fuse(outputs.take(rows), _take(self._doubts, rows))
-        )
+
+        def fuse(rows: RowIndex, scope: Scope) -> Sequence[np.ndarray]:
+            return scope.fuse(outputs.take(rows), _take(self._doubts, rows))
+
+        return gathered(fuse, self._parts, outputs.n_rows)
 
     def _judge_boxes(self, crops: np.ndarray) -> None:
         """Judge each box of each picture, and keep the outputs that stand for the picture."""
-        config, outputs = self._scopes.artifact.config, self._outputs
-        for s, spec in enumerate(config.signals.values()):
+        outputs = self._outputs
+        for s, spec in enumerate(self._scopes.artifact.config.signals.values()):
             if spec.crop and (x := outputs.values[s]) is not None:
                 outputs.values[s] = x.copy()  # it may be the caller's
-        self._least = np.zeros((outputs.n_rows, 1), np.intp)
+        self._mildest = np.zeros((outputs.n_rows, 1), np.intp)
         for rows, scope in self._parts:
             for row in np.arange(outputs.n_rows)[rows].tolist():
                 if crops[row]:
                     found = judge_subjects(scope, outputs, row, self._doubts, self._skipped)
                     self._subjects[row] = found
-                    self._least[row] = found.verdict
+                    self._mildest[row] = found.verdict
 
     def _judge(self, draws: np.ndarray | None) -> Sequence[np.ndarray]:
         """Return what `Scope.judge` does for all the rows, after spot checks and checks."""
 
         def judge(rows: RowIndex, scope: Scope) -> Sequence[np.ndarray]:
-            doubts, skipped = _take(self._doubts, rows), _take(self._skipped, rows)
-            found = scope.judge(self._outputs.take(rows), doubts, skipped)
-            if self._least is not None:
-                found = *found[:-1], np.maximum(found[-1], self._least[rows])
+            outputs = self._outputs.take(rows)
+            found = scope.judge(outputs, _take(self._doubts, rows), _take(self._skipped, rows))
+            if self._mildest is not None:
+                found = *found[:-1], np.maximum(found[-1], self._mildest[rows])
             spec = scope.policy.rule.spec
             if not (spec.checks or spec.spot_check):
                 return found
             checks = {name: self._metadata.passed(name, rows) for name in spec.checks}
             return *found[:-1], scope.policy.final(found[-1], checks, _take(draws, rows))
 
-        return self._by_part(judge)
-
-    def _by_part(
-        self, work: Callable[[RowIndex, Scope], Sequence[np.ndarray]]
-    ) -> Sequence[np.ndarray]:
-        return gathered(work, self._parts, self._outputs.n_rows)
+        return gathered(judge, self._parts, self._outputs.n_rows)
 
 
 def _take(table: np.ndarray | None, rows: RowIndex) -> np.ndarray | None:

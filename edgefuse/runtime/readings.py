@@ -1,4 +1,4 @@
-"""The front door: what a block of rows says about itself, read alike for every interface."""
+"""Readings as callers give them, and each row's site, task, time and the like, in any interface."""
 
 from __future__ import annotations
 
@@ -50,10 +50,13 @@ class Names(NamedTuple):
     @classmethod
     def of(cls, column: Column, default: str = "", spell: Callable[[str], str] = str) -> Names:
         """Read a column. `spell` may correct a name, and `default` fills the gaps."""
+        if isinstance(column, np.ndarray) and column.dtype.kind == "U":
+            column = column.astype(object)  # or each copy pads every name to the longest
         cells, index = values.factorised(column)
         names = [spell(values.read_name(cell)) or default for cell in cells.tolist()]
-        distinct = sorted(set(names)) or [default]
-        return cls(distinct, np.searchsorted(distinct, names)[index] if distinct[1:] else None)
+        codes = {name: i for i, name in enumerate(sorted(set(names)) or [default])}
+        by_cell = np.array([codes[name] for name in names])
+        return cls(list(codes), by_cell[index] if len(codes) > 1 else None)
 
     def by_row(self, n_rows: int) -> list[str]:
         if self.index is None:
@@ -143,7 +146,7 @@ class RowMetadata:
         return read_column(check, values.read_truths, column[rows])
 
     def in_order(self) -> np.ndarray:
-        """Return the row indexes as a stream, leaving out those that have no place in one."""
+        """Return the row indexes as a stream, leaving out any with no time."""
         if self.order is not None:
             return self.order
         if self.time is None:
@@ -179,6 +182,10 @@ def read_column(key: str, read: Callable[..., T], *arguments: Any) -> T:
 def as_taken(config: Config, name: str, reading: Any) -> Any:
     """Return a caller's reading with its features in the fitted order, and a function as `Lazy`."""
     if callable(reading):
+        if name in config.row_columns or name in config.weighted_by:
+            raise ReadingError(
+                f"{name}: only a reading or a check may be a function; give its value."
+            )
         return Lazy(lambda: as_taken(config, name, reading()))
     if name not in config.features:
         return reading
@@ -191,12 +198,11 @@ def side_by_side(columns: Columns, names: Sequence[str]) -> Column | None:
     """Return one reading's column, or several as (rows, numbers), absent where any one is."""
     if len(names) == 1:
         return columns.get(names[0])
-    found = [columns.get(name) for name in names]
-    if any(column is None for column in found):
-        return None
-    parts: list[Any] = list(map(values.as_numbers, found))
+    parts: list[Any] = [values.as_numbers(columns.get(name, [None])) for name in names]
     if any(part is None for part in parts):
         raise ReadingError(f"{', '.join(names)}: each must be plain numbers.")
+    if any(np.isnan(part).all() for part in parts):  # so its width is not known
+        return None
     joined = np.hstack([part.reshape(len(part), -1) for part in parts])
     return np.where(np.isnan(joined).any(axis=1, keepdims=True), np.nan, joined)
 

@@ -79,8 +79,8 @@ class Runtime:
         config = self._config = artifact.config
         self.artifact = artifact
         self.classes = config.classes
-        self.site = self.task = ""
-        self.site, self.task = self._named(site, task)
+        self.site = read_column("site", read_name, site)
+        self.task = config.task_named(read_column("task", read_name, task))
         self.overrides = overrides = overrides or Overrides()
         self.scopes = Scopes(artifact, warns=True)
         self.scopes.get(self.site, self.task)  # so that any warning comes at once
@@ -122,7 +122,7 @@ class Runtime:
 
     @property
     def placements(self) -> dict[str, Placement]:
-        """{signal, or `SIGNAL.crop`: where its model really runs}."""
+        """{signal, or `SIGNAL.crop`: the back end that its model really runs on}."""
         return {name: model.placement for name, model in models_of(self.signals).items()}
 
     @property
@@ -155,7 +155,7 @@ class Runtime:
         if hasattr(readings, "iloc"):
             readings = self._read_row(readings)
         if readings is None:
-            decision = self.look(self._latest, site, task, ref)
+            decision = self.decide_latest(self._latest, site, task, ref)
         elif isinstance(readings, Mapping):
             self._refuse_unknown(readings)
             given = {name: as_taken(self._config, name, x) for name, x in readings.items()}
@@ -169,7 +169,7 @@ class Runtime:
         self.record(decision)
         return decision
 
-    def look(
+    def decide_latest(
         self,
         latest: Latest,
         site: str | None = None,
@@ -181,7 +181,7 @@ class Runtime:
             return self._decide_row(row, site, task)
 
     def record(self, decision: Decision) -> None:
-        """Log a decision from `look`, which gives it its id."""
+        """Log a decision from `decide_latest`, which gives it its id."""
         if self._log is not None and (ids := self._log.record(decision.batch)) is not None:
             decision.id = ids.item()
 
@@ -235,13 +235,13 @@ class Runtime:
     ) -> Batch:
         """Decide on many rows: a mapping of arrays (rows, ...), a data frame, or a data file.
 
-        Timeouts do not apply. `history` and the watch start afresh, and follow the `time` column.
-        With `live`, the rows follow on from this runtime's earlier ones, in the order given.
+        Timeouts do not apply. `history` and fault detection over time start afresh, and follow the
+        `time` column. With `live`, they carry on from earlier calls, in the order of the rows.
         `parts` gives each row's `file`, `start_s` and `end_s`, for its record and the log.
         """
         given = columns.values() if isinstance(columns, Mapping) else [columns]
         index = next((x.index for x in given if hasattr(x, "iloc")), None)
-        columns, metadata = self._read_batch(columns, site, task, live)
+        columns, metadata = self._read_batch(columns, *self._named(site, task), live)
         metadata.index = index
         metadata.parts = parts
         if live:
@@ -271,7 +271,8 @@ class Runtime:
 
     def _run_key(self, node: Node) -> Hashable:
         """Equal wherever a node gives the same outputs, and finds the same inputs suspect."""
-        config, health = self._config, self.artifact.health
+        config = self._config
+        health = self.artifact.health
         checks = []
         if health and node.inspect:
             limits = {reading: own.limits.tobytes() for reading, own in health.inputs.items()}
@@ -337,26 +338,28 @@ class Runtime:
         return data.rows(self._config.checks)[0]
 
     def _read_batch(
-        self, source: Any, site: object, task: object, live: bool
+        self, source: Any, site: str, task: str, live: bool
     ) -> tuple[Columns, RowMetadata]:
-        config, defaults = self._config, self._named(site, task)
+        config = self._config
         if isinstance(source, Mapping):
             source = {name: x for name, x in source.items() if name not in ("label", "id")}
+            # A column `NAME.PART` is for `read_data` to check.
             self._refuse_unknown(
                 [n for n in source if str(n).rpartition(".")[0] not in self._names]
             )
+            # Plain arrays of one length need no reading, and so no import of the readers.
             lengths = {
                 len(x) if type(x) is np.ndarray and x.ndim and x.dtype.kind in "fiu" else -1
                 for x in source.values()
             }
             if len(lengths) == 1 and -1 not in lengths and self._readings.issuperset(source):
-                return source, RowMetadata.read(source, lengths.pop(), config, *defaults)
+                return source, RowMetadata.read(source, lengths.pop(), config, site, task)
 
         from edgefuse.data import read_data
 
         data = read_data(source, config, live=live)
         refuse_unread(self._unread, data.columns, config)
-        return data.columns, RowMetadata.of(data, config, *defaults)
+        return data.columns, RowMetadata.of(data, config, site, task)
 
     def _named(self, site: object, task: object) -> tuple[str, str]:
         """Return a call's site and task, or else the runtime's own."""

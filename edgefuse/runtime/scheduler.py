@@ -21,11 +21,15 @@ from edgefuse.runtime.nodes import STREAM, Node, NodeOutputs, Result, Shared
 from edgefuse.runtime.readings import Lazy
 
 _FAILURES_BEFORE_REST = 5
-_FIRST_REST_S, _LONGEST_REST_S = 0.5, 30.0
+_FIRST_REST_S = 0.5  # it doubles with each further failure
+_LONGEST_REST_S = 30.0
 _WORTH_A_THREAD_S = 500e-6  # handing work to a thread and back takes a good part of this
-_UNWINDING_S, _LAST_WAIT_S = 0.002, 0.5  # for a run that has just been cancelled
-# With no `timeout_ms`, a guarded model gets a multiple of its last run's time, within these bounds.
-_PATIENCE, _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 4, 3.0, 30.0
+_CANCEL_WAIT_S = 0.002  # for a run that has just been cancelled to end
+_CLOSE_WAIT_S = 0.5  # likewise, on closing
+# With no `timeout_ms`, a guarded model gets a multiple of its last run's time, within bounds.
+_TIMEOUT_FACTOR = 4
+_SHORTEST_TIMEOUT_S = 3.0
+_LONGEST_TIMEOUT_S = 30.0
 
 
 def clock_s() -> float:
@@ -145,6 +149,7 @@ class Scheduler:
         return result
 
     def _noted(self, node: Node, result: Result) -> Result:
+        """Count a node's failures, so that one that keeps failing is rested."""
         if result.reason is None:
             self._failing.pop(node, None)
         elif result.reason.startswith((reasons.ERROR, reasons.TIMEOUT)):
@@ -163,8 +168,9 @@ class Scheduler:
             job = _Job(node, work, start_s + node.spec.timeout_ms / 1000)
         elif self.is_guarding:
             # Left to finish, a model that is only slow earns a longer wait for its next run.
-            patience_s = min(max(_PATIENCE * worker.took_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
-            job = _Job(node, work, start_s + patience_s, start_s + _MOST_PATIENCE_S)
+            timeout_s = max(_TIMEOUT_FACTOR * worker.took_s, _SHORTEST_TIMEOUT_S)
+            cancel_s = start_s + _LONGEST_TIMEOUT_S
+            job = _Job(node, work, min(start_s + timeout_s, cancel_s), cancel_s)
         else:
             job = _Job(node, work, None)
         worker.take(job)
@@ -188,7 +194,8 @@ class _Job:
         self._work = work
         self._deadline_s = deadline_s
         self._cancel_s = cancel_s
-        self.is_taken = self.was_cancelled = False
+        self.is_taken = False
+        self.was_cancelled = False
         self._result = Result(reason=reasons.TIMEOUT)
         self._error: Exception | None = None
         self.done = threading.Lock()
@@ -243,7 +250,7 @@ class _Worker(threading.Thread):
         if (earlier := self.job) is not None and earlier.time_left_s == 0:
             if not earlier.was_cancelled:
                 earlier.give_up()
-            job.is_taken = self._free.acquire(timeout=_UNWINDING_S)
+            job.is_taken = self._free.acquire(timeout=_CANCEL_WAIT_S)
         else:
             job.is_taken = self._free.acquire(timeout=job.time_left_s)
         if job.is_taken:
@@ -268,5 +275,5 @@ def _stop_all(workers: dict[Node, _Worker]) -> None:
             job.node.model.cancel()
             # A thread that leaves a C++ library while Python exits aborts the process.
             if worker is not threading.current_thread():
-                worker.join(_LAST_WAIT_S)
+                worker.join(_CLOSE_WAIT_S)
     workers.clear()

@@ -123,7 +123,8 @@ class Scopes:
 
     def parts(self, metadata: RowMetadata) -> list[tuple[RowIndex, Scope]]:
         """Cut rows into blocks that each have one scope, and are small enough to work on."""
-        sites, tasks = metadata.site, metadata.task
+        sites = metadata.site
+        tasks = metadata.task
         size = self.artifact.fuser.values_per_row
         scope = self.get(sites.distinct[0], tasks.distinct[0])
         if sites.index is not None or tasks.index is not None:

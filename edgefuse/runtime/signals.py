@@ -33,7 +33,7 @@ class Signal:
 
     Attributes
     ----------
-    index : its place among the config's signals
+    index : its position among the config's signals
     nodes : `node`, after the detector of its crop if it has one
     shows : the node whose boxes a decision lists for it, and which of them; or None
     """
@@ -103,7 +103,8 @@ class NumericSignal(Signal):
 
     def __init__(self, config: Config, name: str, node: Node, *fitted: Any) -> None:
         super().__init__(config, name, node, *fitted)
-        spec, traits = self.spec, self.spec.traits
+        spec = self.spec
+        traits = spec.traits
         n_classes = len(config.classes_of(name))
         fitted_width = self._map.width if self._map else None
         self._labels = None

@@ -1,8 +1,9 @@
-"""What decisions remember of those before them: `history` by site and group, the watch by site."""
+"""What carries over between decisions: `history` by site and group, fault detection by site."""
 
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,7 +21,7 @@ from edgefuse.health.watch import HealthState, Watch
 # one row in this many: too few to set the 95th percentile of latency. It is prime, so as not to
 # fall in step with a periodic stream.
 AUDIT_PERIOD = 23
-_MOST_SITES = 1024  # beyond this, the first to have been seen starts afresh
+_MOST_SITES = 1024  # beyond this, the one that has been silent longest starts afresh
 
 
 class Stream:
@@ -40,14 +41,15 @@ class Stream:
             if spec.half_life_s is not None
         }
         self._artifact = artifact
-        self._sites: dict[str, SiteHealth] = {}
+        self._sites: OrderedDict[str, SiteHealth] = OrderedDict()
 
     def at(self, site: str) -> SiteHealth:
         with self.lock:
             if site not in self._sites:
-                if len(self._sites) >= _MOST_SITES:
-                    del self._sites[next(iter(self._sites))]
                 self._sites[site] = SiteHealth(self._artifact)
+            self._sites.move_to_end(site)
+            if len(self._sites) > _MOST_SITES:
+                self._sites.popitem(last=False)
             return self._sites[site]
 
     def inherit_health(self, old: Stream) -> None:
@@ -61,7 +63,7 @@ class Stream:
             if signature(new, name) == signature(before, name)
             and new.config.readings_of(name) == before.config.readings_of(name)
         ]
-        for site, known in old._sites.copy().items():
+        for site, known in old._by_site():
             health = self.at(site)
             health.watch.inherit(known.watch, unchanged)
             health.frozen.runs = known.frozen.runs.copy()
@@ -69,7 +71,11 @@ class Stream:
 
     def alarms(self) -> dict[str, dict[str, str]]:
         """Return {site: {signal: what is wrong}}."""
-        return {site: health.alarms for site, health in self._sites.copy().items()}
+        return {site: health.alarms for site, health in self._by_site()}
+
+    def _by_site(self) -> list[tuple[str, SiteHealth]]:
+        with self.lock:
+            return list(self._sites.items())
 
 
 class SiteHealth:

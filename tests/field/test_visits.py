@@ -212,8 +212,8 @@ def test_a_camera_tells_that_someone_left_while_the_motion_sensor_was_off(
 
 
 def counting_decisions(runtime, monkeypatch):
-    calls, look = [], runtime.look
-    monkeypatch.setattr(runtime, "look", lambda *x, **keys: calls.append(x) or look(*x, **keys))
+    calls, decide = [], runtime.decide_latest
+    monkeypatch.setattr(runtime, "decide_latest", lambda *x: calls.append(x) or decide(*x))
     return calls
 
 

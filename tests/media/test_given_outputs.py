@@ -97,7 +97,7 @@ def test_a_stream_runs_the_model_again_once_the_output_is_old(tmp_path):
     latest.update("x.output", [9, 0])
     for now[0], label in ((1, "a"), (6, "b")):
         latest.update("x", [0, 9])
-        assert runtime.look(latest).label == label
+        assert runtime.decide_latest(latest).label == label
 
 
 def test_the_windows_of_a_sound_are_pooled(tmp_path):

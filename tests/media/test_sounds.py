@@ -105,7 +105,9 @@ def test_chunks_make_the_same_sound_as_a_whole_and_old_ones_expire(model):
     now[0] = 6
     for part in np.array_split(sound, 13):
         latest.update("x", Sound(part, 48000))
-    np.testing.assert_allclose(runtime.look(latest).outputs["x"], output(Sound(sound, 48000)))
+    np.testing.assert_allclose(
+        runtime.decide_latest(latest).outputs["x"], output(Sound(sound, 48000))
+    )
 
 
 def test_range_applies_to_samples_in_any_form(model):

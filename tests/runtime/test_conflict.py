@@ -75,6 +75,15 @@ def test_dead_models_do_not_clear_what_the_others_find(findings, n_dead, found, 
     assert decision.actions == {"a": "act", "b": "act", "c": "ask"}
 
 
+def test_two_signals_a_little_louder_than_in_fitting_still_outvote_a_third():
+    config, data = problem(300, 3, 2, strength=1)
+    config["signals"] = {name: {"kind": "logits", "calibrator": "temperature"} for name in "abc"}
+    data |= {name: data.pop(f"s{s}") for s, name in enumerate("abc")}
+    widest = {name: np.ptp(data[name], axis=1).max() for name in "abc"}
+    row = {name: [1.08 * widest[name], 0] for name in "ab"} | {"c": [0, 0.9 * widest["c"]]}
+    assert edgefuse.load(edgefuse.fit(config, data)).decide(row).action == "act"
+
+
 def office(n_rows, seed):
     rng = np.random.default_rng(seed)
     used = rng.random(n_rows) < 0.25

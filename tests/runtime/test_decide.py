@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ CONFIG, DATA = problem()
 
 @pytest.fixture(scope="module", params=["logits", "probabilities"])
 def warm(request):
-    """A runtime that has seen a good row, so that its program is compiled; and that row."""
+    """A runtime that has seen a good row, so that its caches are filled; and that row."""
     kind = request.param
     data = DATA | {
         name: softmax(DATA[name]) for name in CONFIG["signals"] if kind == "probabilities"
@@ -179,3 +180,34 @@ def test_a_masked_reading_is_missing_even_after_plain_ones():
     assert runtime.decide({"x": np.array([5.0, 0])}).label == "a"
     for mask, reason in ((True, "absent"), ([True, False], "not finite")):
         assert runtime.decide({"x": np.ma.array([5.0, 0], mask=mask)}).missing == {"x": reason}
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, lambda: None, lambda: [1, np.nan]])
+def test_a_list_of_readings_is_absent_where_one_is_whatever_its_width(gap):
+    runtime = runtime_of(one_signal("logits", "abc", reads=["pair", "third"]))
+    assert runtime.decide({"pair": [1, 2], "third": 3}).label == "c"
+    assert runtime.decide({"pair": gap, "third": 3}).missing == {"x": "absent"}
+    runtime.update("third", 3)
+    runtime.update("pair", gap)
+    assert runtime.decide().missing == {"x": "absent"}
+    assert set(runtime.decide_batch({"pair": [None] * 2, "third": [3, 3]}).actions) == {"abstain"}
+    assert not len(runtime.decide_batch({"pair": np.zeros((0, 2)), "third": np.zeros(0)}))
+
+
+@pytest.mark.parametrize("key", ["site", "task", "group", "time", "ref", "x.quality"])
+def test_only_a_reading_or_a_check_may_be_a_function(key):
+    with pytest.raises(edgefuse.ReadingError, match=f"{key}: only a reading or a check"):
+        runtime_of(one_signal("logits")).decide({"x": [0, 1], key: lambda: 1})
+
+
+def test_one_long_ref_does_not_multiply_the_memory_of_a_batch():
+    runtime = runtime_of(one_signal("logits"))
+    refs = ["x" * 256, *(f"part {i}" for i in range(10_000))]
+    columns = {"x": np.zeros((len(refs), 2)), "ref": refs}
+    runtime.decide_batch({key: column[:1] for key, column in columns.items()})  # for its imports
+    tracemalloc.start()
+    batch = runtime.decide_batch(columns)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert [record["ref"] for record in batch.records()] == refs
+    assert peak_bytes < 2.5 * np.array(refs).nbytes

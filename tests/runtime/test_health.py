@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import edgefuse
 from edgefuse.cli import cli
 from edgefuse.cli.starter import EXAMPLE
-from tests.helpers import problem, row_of, softmax
+from tests.helpers import problem, row_of, runtime_of, softmax
 from tests.model_makers import onnx_dense
 from tests.runtime.test_one_path import as_json
 
@@ -341,3 +341,13 @@ def test_health_is_saved_and_holds_no_row(tmp_path):
     assert not np.isin(
         np.float32([norms["s0"].outputs.low, norms["s0"].outputs.high]), data["s0"]
     ).any()
+
+
+def test_passing_sites_do_not_wipe_what_is_known_of_a_busy_one(monkeypatch):
+    monkeypatch.setattr("edgefuse.runtime.stream._MOST_SITES", 4)
+    config, data = problem(600, 3, 4, strength=3)
+    runtime = runtime_of(config, data)
+    for i in range(200):
+        runtime.decide(row_of(data, i) | {"s0": data["s0"][0]}, site="busy")
+        runtime.decide(row_of(data, i), site=f"passing {i}")
+    assert "is frozen" in runtime.health_at("busy")["s0"]

@@ -84,7 +84,7 @@ def test_every_interface_agrees_with_the_watch_history_and_sites(
             now["s"] = row["time"]
             for name in ("s0", "s1", "s2"):
                 sites[row["site"]].update(name, row[name])
-            yield runtime.look(sites[row["site"]], row["site"]).to_dict()
+            yield runtime.decide_latest(sites[row["site"]], row["site"]).to_dict()
 
     def served():
         rig = Rig(edgefuse.load(path), monkeypatch=monkeypatch)

@@ -6,7 +6,7 @@ from scipy import special
 
 import edgefuse
 from edgefuse.fusion.policy import Policy
-from edgefuse.fusion.rule import ACT, NEVER, UNCERTIFIED, Rule, head_shape
+from edgefuse.fusion.rule import ACT, NEVER, NOT_VALIDATED, Rule, head_shape
 
 CLASSES = ["a", "b", "c"]
 
@@ -32,7 +32,7 @@ def test_each_set_of_signals_has_its_own_thresholds_and_guards(multi_label):
             label = p.argmax()
             assert judged.labels[i, head] == label
             if ids[i] not in sets:
-                assert judged.verdicts[i, head] == UNCERTIFIED
+                assert judged.verdicts[i, head] == NOT_VALIDATED
                 continue
             row = sets.index(ids[i])
             is_clear = np.delete(p < guards[row, head], label).all()

@@ -56,7 +56,7 @@ def test_a_stuck_worker_is_not_waited_for_again(monkeypatch):
 
 
 def test_a_guarded_model_that_is_only_slow_earns_a_longer_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "_LEAST_PATIENCE_S", 1e-4)
+    monkeypatch.setattr(scheduler, "_SHORTEST_TIMEOUT_S", 1e-4)
     with runtime_of(pair(model=onnx_slow(tmp_path / "m.onnx", 2, 2, 200))) as runtime:
         runtime.guard_against_hangs()
         assert runtime.decide({"slow": READING}).missing["slow"] == "timeout"
@@ -74,10 +74,10 @@ def test_streams_share_a_runtime_and_keep_their_own_readings_and_clocks():
     played.update("quick", [0, 1], max_age_s=100)
     live.update("slow", READING)
     now_s = 90.0
-    assert runtime.look(played).missing == {"slow": "expired"}
-    assert runtime.look(live).missing == {"quick": "absent"}
+    assert runtime.decide_latest(played).missing == {"slow": "expired"}
+    assert runtime.decide_latest(live).missing == {"quick": "absent"}
     live.forget()
-    assert runtime.look(live).action == runtime.decide().action == "abstain"
+    assert runtime.decide_latest(live).action == runtime.decide().action == "abstain"
 
 
 def test_a_stuck_signal_does_not_hold_up_exit():

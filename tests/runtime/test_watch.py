@@ -269,3 +269,8 @@ def test_odd_readings_raise_an_alarm_only_if_they_are_common_and_last(rows, has_
     odd[rows, 1] = FAR
     odd[80:96, 1] |= rows.step is None
     assert bool(share(states(fitted(), signals(classes(400)), odd), "alarms")) == has_alarm
+
+
+def test_weak_signals_with_nothing_to_go_on_are_not_doubted():
+    noise = {f"s{s}": np.random.default_rng(s).normal(0, 0.4, (20_000, 4)) for s in range(3)}
+    assert not share(states(fitted((0.4, 0.4, 0.4)), noise), "doubts")

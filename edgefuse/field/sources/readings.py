@@ -95,7 +95,9 @@ class SiteReadings:
                 self.take(name, value, max_age_s=math.inf)
         self._borrow()
         self._are_restated.clear()
-        decision = self._runtime.look(self.latest, self._site, task or self._roles.task, ref)
+        decision = self._runtime.decide_latest(
+            self.latest, self._site, task or self._roles.task, ref
+        )
         media = (self.common or self).media | self.media
         return Candidate(decision, time_s, self._roles.in_force(media, decision.missing))
 
