@@ -47,11 +47,15 @@ class Appender:
     """
 
     def __init__(self, path: Path, retention: Retention, described: tuple[str, str]) -> None:
-        self._path, self._retention, self._described = path, retention, described
+        self._path = path
+        self._retention = retention
+        self._described = described  # the artifact's id and description
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._waiting: deque[Row] = deque(maxlen=_MOST_WAITING)  # for another writer's lock
-        self._last_id = self._reserved_to = self._until_prune = self._n_without_id = 0
+        self._last_id = self._reserved_to = 0
+        self._until_prune = 0  # rows
+        self._n_without_id = 0
         self._reopen_at_s = 0.0
         self._clock_offset_s = time.time() - time.monotonic()
         self._is_failing = False
@@ -143,7 +147,8 @@ class Appender:
         offset_s = time.time() - time.monotonic()
         jump_s = offset_s - self._clock_offset_s
         has_jumped = abs(jump_s) > CLOCK_STEP_S
-        connection.execute(f"PRAGMA synchronous = {'FULL' if reserves else 'NORMAL'}")
+        if reserves:
+            connection.execute("PRAGMA synchronous = FULL")
         with database.transaction(connection):
             if rows and (reserves or has_jumped):
                 note_clock(connection, time.time(), jump_s * has_jumped)
@@ -157,9 +162,11 @@ class Appender:
                 connection.execute("REPLACE INTO artifacts VALUES (?, ?)", self._described)
                 connection.execute("DELETE FROM reserved_ids WHERE up_to < ?", [last_id])
                 connection.execute(_RESERVE, [self._name, last_id + _IDS_RESERVED])
-        self._last_id, self._clock_offset_s = last_id, offset_s
+        self._last_id = last_id
+        self._clock_offset_s = offset_s
         if reserves:
             self._reserved_to = last_id + _IDS_RESERVED
+            connection.execute("PRAGMA synchronous = NORMAL")
             with suppress(sqlite3.Error):  # so that it survives even the loss of the -wal file
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
         return last_id

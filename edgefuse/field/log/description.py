@@ -110,7 +110,7 @@ class Description:
         found = {}
         for name, signal_map in zip(self.config.signals, self.fuser.maps, strict=True):
             if (owners := signal_map.owners) is not None:
-                # `take` gives each class's place among the enrolled, or -1.
+                # `take` gives each class's index among the enrolled, or -1.
                 take = (
                     np.arange(self.fuser.n_classes) if signal_map.take is None else signal_map.take
                 )
@@ -137,7 +137,7 @@ class Packing(NamedTuple):
             if is_log_odds:  # the log of their mean odds
                 level = np.logaddexp.reduce(x[others], dtype=float) - np.log(len(others))
             x = np.concatenate((x[top], top, [level]))
-        return x.astype(FLOATS).tobytes()
+        return np.asarray(x, FLOATS).tobytes()
 
     def unpacked(self, stored: np.ndarray, width: int) -> np.ndarray:
         """Return the vector (width,) whose packed form `stored` starts with."""

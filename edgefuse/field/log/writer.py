@@ -23,7 +23,7 @@ from edgefuse.health.ranges import Extremes
 from edgefuse.runtime import Batch
 
 DEFAULT_MAX_MB = 512.0
-ASKED, SPOT_CHECK = "asked", "spot check"
+SPOT_CHECK = "spot check"  # as a reason, and in the column `review`
 _MOST_INDEXES = 256  # more classes are stored as a bit each
 
 
@@ -38,7 +38,9 @@ class AuditLog:
     ) -> None:
         if not max_mb >= 1 or not (max_days is None or max_days > 0):
             raise ConfigError("a log's max_mb must be 1 or more, and its max_days above 0.")
-        self.path, self.max_mb, self.max_days = path, max_mb, max_days
+        self.path = path
+        self.max_mb = max_mb
+        self.max_days = max_days
 
     def attach(self, artifact: Artifact) -> LogWriter:
         return LogWriter(self, artifact)
@@ -73,37 +75,47 @@ class LogWriter:
         return None if last_id is None else np.arange(last_id - len(rows) + 1, last_id + 1)
 
     def _rows(self, batch: Batch) -> Iterator[Row]:
-        now_s = time.time()
-        confidences = batch.confidences.tolist()
-        for row, (record, extras) in enumerate(zip(batch.records(), _extras(batch), strict=True)):
-            missing = record["missing"]
-            blob = bytearray()
-            for s, name in enumerate(batch.signals):
-                if (x := batch.outputs.values[s]) is None:
-                    continue
-                if x.ndim == 1:
-                    if x[row]:  # even if it is unseen: a later fit may learn it
-                        extras.setdefault("categories", {})[name] = str(x[row])
-                elif name not in missing or batch.degrees[row, s]:
-                    blob += self._packing.packed(x[row], self._is_log_odds[s])
-                    if name in missing:
-                        extras.setdefault("suspect", []).append(name)
-            if self._croppers and record["action"] == "ask":
-                extras["boxes"] = {
+        n_rows, metadata = len(batch), batch.metadata
+        extras = _extras(batch)
+        outputs = self._packed_outputs(batch, extras)
+        if self._croppers:
+            for row in np.flatnonzero(batch.actions == "ask"):
+                extras[row]["boxes"] = {
                     reading: found[0]["box"] if (found := batch.boxes[row].get(name)) else []
                     for reading, name in self._croppers.items()
                 }
-            columns = self._verdict_columns(
-                record.get("site", ""),
-                record.get("task", ""),
-                tuple(record["labels"]) if batch.multi_label else record["label"],
-                record["action"],
-                record["reason"],
-                *missing.items(),
-            )
-            probabilities = self._packing.packed(batch.probabilities[row])
-            text = json.dumps(extras) if extras else None
-            yield None, now_s, confidences[row], blob, probabilities, text, *columns
+        verdicts = map(
+            self._verdict_columns,
+            metadata.site.by_row(n_rows),
+            metadata.task.by_row(n_rows),
+            map(tuple, batch.labels) if batch.multi_label else batch.labels,
+            batch.actions,
+            batch.reasons,
+            (tuple(missing.items()) for missing in batch.missing_by_row()),
+        )
+        probabilities = map(self._packing.packed, batch.probabilities)
+        texts = [json.dumps(own) if own else None for own in extras]
+        numbers = zip(batch.confidences.tolist(), outputs, probabilities, texts, strict=True)
+        now_s = time.time()
+        for own, verdict in zip(numbers, verdicts, strict=True):
+            yield None, now_s, *own, *verdict
+
+    def _packed_outputs(self, batch: Batch, extras: list[dict[str, Any]]) -> list[bytearray]:
+        """Return each row's `outputs`. Categories, and which are suspect, go in `extras`."""
+        blobs = [bytearray() for _ in extras]
+        is_used = batch.used.T.tolist()
+        for s, (name, x) in enumerate(zip(batch.signals, batch.outputs.values, strict=True)):
+            if x is None:
+                continue
+            for row, blob in enumerate(blobs):
+                if x.ndim == 1:
+                    if x[row]:  # even if it is unseen: a later fit may learn it
+                        extras[row].setdefault("categories", {})[name] = str(x[row])
+                elif is_used[s][row] or batch.degrees[row, s]:
+                    blob += self._packing.packed(x[row], self._is_log_odds[s])
+                    if not is_used[s][row]:
+                        extras[row].setdefault("suspect", []).append(name)
+        return blobs
 
 
 def _extras(batch: Batch) -> list[dict[str, Any]]:
@@ -112,9 +124,6 @@ def _extras(batch: Batch) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = [{} for _ in range(len(batch))]
     for extras, part in zip(found, metadata.parts, strict=False):
         extras |= part
-    for extras, alarms in zip(found, batch.health_by_row(), strict=True):
-        if alarms:
-            extras["health"] = alarms
     for row, by_input in batch.extremes.items():
         found[row]["inputs"] = [[*key, *_stored(own)] for key, own in by_input.items() if own]
     if (quality := metadata.quality) is not None:
@@ -123,10 +132,14 @@ def _extras(batch: Batch) -> list[dict[str, Any]]:
     if metadata.time is not None:
         for row in np.flatnonzero(~np.isnan(metadata.time)).tolist():
             found[row]["time"] = metadata.time.item(row)
-    for key, names in (("group", metadata.group), ("ref", metadata.ref)):
-        for extras, name in zip(found, names.by_row(len(batch)), strict=True):
-            if name:
-                extras[key] = name
+    for key, column in (
+        ("health", batch.health_by_row()),
+        ("group", metadata.group.by_row(len(batch))),
+        ("ref", metadata.ref.by_row(len(batch))),
+    ):
+        for extras, value in zip(found, column, strict=True):
+            if value:
+                extras[key] = value
     if batch.multi_label:
         unsure = ~batch.acted
         for row in np.flatnonzero(unsure.any(axis=1) & ~unsure.all(axis=1)).tolist():
@@ -150,10 +163,10 @@ def _verdict_columns(
     label: Any,
     action: str,
     reason: str | None,
-    *missing: tuple[str, str],
+    missing: tuple[tuple[str, str], ...],
 ) -> Row:
     """Return the columns from `site` on, which many rows share."""
-    review: Row = (ASKED, 1.0) if action == "ask" else (None, None)
+    review: Row = ("asked", 1.0) if action == "ask" else (None, None)
     if reason == SPOT_CHECK:
         review = SPOT_CHECK, artifact.calibration(site, task)[1].spec.spot_check
     if isinstance(label, tuple):
