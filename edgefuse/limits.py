@@ -17,5 +17,7 @@ MAX_SAMPLE_RATE_HZ = 1_000_000
 MAX_WAITING_SOUND_S = 600  # given to `update` and not yet decided on; older sound is dropped
 MAX_MESSAGE_PIXELS = 1 << 24  # or samples, as decoded from MQTT: a board may have only 512 MB
 MAX_SOURCES = 256  # in a sources file
+MAX_MASKS = 100  # rectangles of one video source, each of which costs time on every frame
+MAX_RECORDINGS = 200_000  # in a folder: one a minute for four months
 MAX_SITES = 256  # named by messages; past it, the one longest silent loses its readings
 MAX_WAITING_BYTES = 128 << 20  # of messages and live sound not yet read; newer input is dropped

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from edgefuse.runtime import Runtime
 
 sources = options.together(
-    click.option("--sources", "file", metavar="FILE", help="Where each reading comes from."),
+    click.option(
+        "--sources", "file", metavar="FILE", help="A YAML file of where each reading comes from."
+    ),
     click.option(
         "--source",
         "given",
@@ -42,7 +44,7 @@ sources = options.together(
     click.option("--every-frame", is_flag=True, help="Run the models on unchanged scenes too."),
     click.option("--boxes", is_flag=True, help="Put each detector's boxes in the record."),
     click.option(
-        "--keep-asked", metavar="DIR", help="Keep the picture or sound behind each question."
+        "--keep-asked", metavar="DIR", help="Save the picture or sound of each question here."
     ),
 )
 broker = options.together(
@@ -56,6 +58,7 @@ broker = options.together(
         "--allow-plain-login", is_flag=True, help="Send the password to another host without TLS."
     ),
 )
+_SOURCE_KEYS = ("file", "given", "every_s", "every_frame", "boxes", "keep_asked")
 _BROKER_KEYS = ("host", "port", "tls", "ca_file", "cert_file", "key_file", "allow_plain_login")
 
 
@@ -63,23 +66,22 @@ _BROKER_KEYS = ("host", "port", "tls", "ca_file", "cert_file", "key_file", "allo
 class Live:
     """The `sources` and `broker` options, as given."""
 
+    log: str | None
+    log_max_days: float | None
+    connection: dict[str, Any]
     file: str | None
     given: tuple[str, ...]
     every_s: float | None
     every_frame: bool
     boxes: bool
     keep_asked: str | None
-    log: str | None
-    log_max_days: float | None
-    connection: dict[str, Any]
 
     @classmethod
     def taken_from(cls, given: dict[str, Any]) -> Live:
         """Take these options out of a command's, which leaves those of `edgefuse.load`."""
-        own = [field.name for field in fields(cls)][:-3]
+        own = {key: given.pop(key) for key in _SOURCE_KEYS}
         connection = {key: given.pop(key) for key in _BROKER_KEYS}
-        shared = {"log": given["log"], "log_max_days": given["log_max_days"]}
-        live = cls(**{key: given.pop(key) for key in own}, **shared, connection=connection)
+        live = cls(given["log"], given["log_max_days"], connection, **own)
         if live.keep_asked and not live.log:
             raise ConfigError("--keep-asked needs --log FILE, where the questions are recorded.")
         return live
@@ -134,11 +136,12 @@ class Live:
         with (
             on_signals(SIGTERM=recordings.stop, SIGINT=recordings.stop),
             show.progress() if has_bar else nullcontext() as progress,
-            ExitStack() as frozen,
         ):
             gc.freeze()  # so that the collection after each file is quick
-            frozen.callback(gc.unfreeze)
-            recordings.run(table, progress)
+            try:
+                recordings.run(table, progress)
+            finally:
+                gc.unfreeze()
         show.warn(recordings.problems)
         if table:
             click.echo(show.printable(f"Detections in {path}: {table.n_rows:,}."), err=True)
@@ -151,12 +154,13 @@ class Live:
     def recorder(self, emit: Callable[[Record], None]) -> Recorder:
         from edgefuse.field.sources.recorder import Recorder
 
-        if not (self.keep_asked and self.log):
-            return Recorder(emit, None, self.boxes)
-        from edgefuse.field.review.store import DEFAULT_MAX_DAYS, MediaStore
+        store = None
+        if self.keep_asked and self.log:
+            from edgefuse.field.review.store import DEFAULT_MAX_DAYS, MediaStore
 
-        max_days = min(self.log_max_days or DEFAULT_MAX_DAYS, DEFAULT_MAX_DAYS)
-        return Recorder(emit, MediaStore(self.keep_asked, self.log, max_days=max_days), self.boxes)
+            max_days = min(self.log_max_days or DEFAULT_MAX_DAYS, DEFAULT_MAX_DAYS)
+            store = MediaStore(self.keep_asked, self.log, max_days=max_days)
+        return Recorder(emit, store, self.boxes)
 
     def loop(self, runtime: Runtime, emit: Callable[[Record], None], is_service: bool) -> Loop:
         from edgefuse.field.sources.loop import Loop

@@ -43,7 +43,9 @@ def test_so_is_one_that_is_blind_in_any_other_way(lines, rule, blind, log):
 def test_monitor_says_what_a_camera_that_says_nothing_either_way_has_done(lines, log):
     monitored(lines["default"], parts(7000, 1, blind_from=0, blind="stuck midway"), log)
     printed = cli("monitor", log, status=1).stdout
-    assert "labelled 'defect' cases were missed" in printed and "'camera' moved most" in printed
+    assert (
+        "labelled positives of 'defect' were missed" in printed and "'camera' moved most" in printed
+    )
     assert "'camera' no longer tells the classes apart" in printed
 
 

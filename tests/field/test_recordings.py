@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from click.testing import CliRunner
 
 import edgefuse
 from bench.recordings import listener, matches, write_card
+from edgefuse.cli import cli
 from edgefuse.field.review.app import make_app
 from edgefuse.field.sources.recorder import Recorder
 from edgefuse.field.sources.roles import started_at
@@ -93,6 +95,24 @@ def test_neighbouring_windows_merge_but_never_across_files(artifact, card):
     assert float(rows[0]["confidence"]) > 0.99 > float(rows[2]["confidence"]) > 0.5
     assert {row["label"] for row in rows} == {"'" + LOUD}
     assert len(records) == 39 + 19 and records[39]["start_s"] == 0
+
+
+def test_a_folder_is_walked_once_and_within_limits(artifact, card, monkeypatch):
+    deepest = card.joinpath(*"d" * 32)
+    deepest.mkdir(parents=True)
+    record(deepest / "a.wav", 0.1, (0, 0.1, 0.8))
+    (deepest / "loop").symlink_to(card)
+    (card / "self.wav").symlink_to(card / "self.wav")
+    assert spans(table_of(artifact, card)[0]) == [("a.wav", 0, 0.1)]
+
+    def refusal():
+        return CliRunner().invoke(cli, ["run", str(artifact), "--source", f"audio={card}"]).output
+
+    (deepest / "d").mkdir()
+    assert "32 deep" in refusal()
+    (deepest / "d").rmdir()
+    monkeypatch.setattr("edgefuse.field.sources.recordings.MAX_RECORDINGS", 0)
+    assert "limit of 0 recordings" in refusal()
 
 
 @pytest.mark.parametrize(("rate_hz", "channels"), [(16_000, 1), (44_100, 2), (8000, 1)])

@@ -232,6 +232,19 @@ def test_on_a_phone_names_are_whole_and_the_picture_is_in_view(log, served, phon
     assert outcomes(log) == [("corrected", "Al")] + [OPEN] * 5
 
 
+def test_a_search_finds_one_of_several_labels(log):
+    config = one_signal("logits", ["cat", "Éléphant"]) | {"multi_label": True}
+    with runtime_of(config, log=log) as runtime:
+        for logits in ([5, -5], [5, 5], [-5, -5], [-5, -5]):
+            runtime.decide({"x": logits})
+    record_outcomes(log, [Outcome(id, "corrected", {"cat": id - 3}) for id in (3, 4)])
+    client = make_app(log).test_client()
+    for text, ids in {"Cat": [4, 2, 1], "Éléphant": [2], "ca": []}.items():
+        found = client.get("/api/questions", query_string={"search": text}).json["recent"]
+        assert [one["id"] for one in found] == ids
+    assert "at most 256" in client.get(f"/api/questions?search={'x' * 257}").json["error"]
+
+
 def test_a_ref_is_shown_and_searched_as_text(asked, served, page):
     refs = ["7", "SN-0072", "<img src=x onerror=alert(1)> 50%' OR '1"]
     for id, ref in enumerate(refs, 1):

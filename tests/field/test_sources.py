@@ -177,6 +177,7 @@ def test_a_damaged_recording_costs_only_its_bad_frames(artifact, tmp_path):
         ("sources: {frame: {video: /dev/video0, region: [0, 0, 640, 480]}}", "region: .*0 to 1"),
         ("sources: {frame: {video: /dev/video0, region: [0.5, 0, 0.5, 1]}}", "region: .*x1 < x2"),
         ("sources: {frame: {video: /dev/video0, mask: [0, 0, 1, 1]}}", r"mask\[0\]: .*a list of"),
+        (f"sources: {{frame: {{video: /dev/video0, mask: {[[0, 0, 1, 1]] * 101}}}}}", "of 100 "),
         ("sources: {other: {mqtt: a, rotate: 90}}", "rotate: `mqtt` has no such key"),
         ("sources: {other: {mqtt: a/#}}", "one whole topic"),
         ("sources: {other: {mqtt: a}}\nevent: {opens: bell}", "event.opens: .*choices: other"),

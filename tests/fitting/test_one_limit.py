@@ -74,7 +74,7 @@ def test_the_report_and_the_monitor_count_only_what_was_passed(fitted, n_hidden,
     (promise,) = edgefuse.evaluate(fitted, rows).actions.promises
     assert promise.observed == pytest.approx(passed) and promise.broken == bool(n_hidden)
     alarms = [a for a in edgefuse.monitor(log).sites["default"].alarms if a.test == "max_miss"]
-    assert ["abnormal cases were missed" in str(alarm) for alarm in alarms] == [True] * bool(
+    assert ["labelled positives were missed" in str(alarm) for alarm in alarms] == [True] * bool(
         n_hidden
     )
 

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -77,11 +77,7 @@ class Appender:
                 self._n_without_id += len(rows)
                 return None
             try:
-                try:
-                    last_id = self._append_patiently(rows)
-                except _FAILURES as error:
-                    self._set_aside_if_damaged(error)
-                    last_id = self._append(rows)
+                last_id = self._despite_damage(self._append_patiently, rows)
             except _FAILURES as error:
                 self._fail(error, rows)
                 return None
@@ -188,11 +184,7 @@ class Appender:
 
     def _open(self) -> sqlite3.Connection:
         self._reopen_at_s = time.monotonic() + _REOPEN_AFTER_S
-        try:
-            connection = recovery.open_to_write(self._path, self._lock_wait_s)
-        except _FAILURES as error:
-            self._set_aside_if_damaged(error)
-            connection = recovery.open_to_write(self._path, self._lock_wait_s)
+        connection = self._despite_damage(recovery.open_to_write, self._path, self._lock_wait_s)
         self._name = os.urandom(8).hex()
         self._file = os.stat(self._path)
         self._connection = connection
@@ -220,6 +212,14 @@ class Appender:
                 connection.execute("PRAGMA busy_timeout = 2000")
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         connection.close()
+
+    def _despite_damage(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Do something to the log. If that shows it to be damaged, do it again on a new one."""
+        try:
+            return action(*arguments)
+        except _FAILURES as error:
+            self._set_aside_if_damaged(error)
+            return action(*arguments)
 
     def _set_aside_if_damaged(self, error: Exception) -> None:
         """Make way for a new log if the error shows damage, and otherwise raise it again."""

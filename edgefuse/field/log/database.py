@@ -32,7 +32,8 @@ _TO_VERSION_2 = (
     "CREATE TABLE clock_steps (time REAL NOT NULL, seconds REAL NOT NULL, is_jump INTEGER)",
 )
 # SQLite uses a partial index on an expression only for a query that repeats both.
-REF, HAS_REF = "json_extract(extras, '$.ref')", """extras LIKE '%"ref"%'"""
+REF = "json_extract(extras, '$.ref')"
+HAS_REF = """extras LIKE '%"ref"%'"""
 _TO_VERSION_3 = (f"CREATE INDEX decisions_by_ref ON decisions ({REF}) WHERE {HAS_REF}",)
 _AS_VERSION_2 = "CREATE TEMP VIEW decisions AS SELECT *, NULL AS probabilities FROM main.decisions"
 # SQLite has no checksums, so a flipped bit can put any value of any type in any column.
@@ -104,10 +105,9 @@ def is_damage(error: Exception) -> bool:
 def migrate(connection: sqlite3.Connection, path: LogPath) -> None:
     """Bring a log, or an empty file, to the current version."""
     with transaction(connection):
-        is_new = not value_of(connection, "SELECT count(*) FROM sqlite_master")
-        if is_new:
+        version = version_to_migrate(connection, path)
+        if not version:
             os.chmod(path, 0o600)
-        version = 0 if is_new else version_of(connection, path)
         for statements in (_VERSION_1, _TO_VERSION_2, _TO_VERSION_3)[version:]:
             for statement in statements:
                 connection.execute(statement)
@@ -136,6 +136,12 @@ def connect(path: LogPath, mode: str, timeout_s: float) -> sqlite3.Connection:
     return sqlite3.connect(
         uri, timeout=timeout_s, isolation_level=None, check_same_thread=False, uri=True
     )
+
+
+def version_to_migrate(connection: sqlite3.Connection, path: LogPath) -> int:
+    """Like `version_of`, but an empty file is version 0."""
+    n_tables = value_of(connection, "SELECT count(*) FROM sqlite_master")
+    return n_tables and version_of(connection, path)
 
 
 def version_of(connection: sqlite3.Connection, path: LogPath) -> int:

@@ -31,7 +31,7 @@ _RESTORE = f"{_SET}, extras = ? WHERE id = ? AND outcome_time = ?"
 
 @dataclass
 class Outcome:
-    """One piece of feedback, as it was given. `place` names it in an error.
+    """One piece of feedback, as it was given. `where` names it in an error.
 
     With `if_open`, it is refused if the decision has an outcome already, but for one that was
     given at `seen_s`. `notes` are keys to set in the row's extras, or with None to drop.
@@ -40,7 +40,7 @@ class Outcome:
     id: Any
     outcome: Any
     label: Any = None
-    place: str = "feedback"
+    where: str = "feedback"
     if_open: bool = False
     ref: Any = None  # the user's own id, for where `id` is not given
     seen_s: float | None = None
@@ -64,7 +64,8 @@ def record_outcomes(
 
     `new_classes` have been enrolled since those decisions were made, and are true labels too.
     """
-    outcomes, first = list(outcomes), []  # the lock is not held while a caller makes them
+    outcomes = list(outcomes)  # so that the lock is not held while a caller makes them
+    first = []
     with database.opened(log, "rw") as connection:
 
         @functools.cache
@@ -89,7 +90,7 @@ def record_outcomes(
                     outcome = "confirmed" if label and label == decided else "corrected"
                 truth = _truth(outcome, label, decided)
             except (CellError, DataError) as error:
-                raise DataError(f"{given.place}: {error} Nothing was recorded.") from None
+                raise DataError(f"{given.where}: {error} Nothing was recorded.") from None
             if outcome == "unchallenged" and earlier_s is not None:
                 continue  # silence does not overrule a person
             connection.execute(_UPDATE, [outcome, truth, given.time_s, json.dumps(given.notes), id])

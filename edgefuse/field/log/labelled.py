@@ -118,7 +118,8 @@ class RowReader:
 
     def _weights(self, stream: Stream) -> np.ndarray:
         """Return (rows,): 1 over the chance of review where a label can be used, and else 0."""
-        weights, is_kept = stream.weights(stream.checked), stream.has_truth
+        weights = stream.weights(stream.checked)
+        is_kept = stream.has_truth
         is_alike = stream.description.config.multi_label == self.wanted.config.multi_label
         for why, is_usable in (
             (_VOLUNTEERED, weights > 0),
@@ -133,8 +134,10 @@ class RowReader:
         config, logged = self.wanted.config, stream.description
         n_before = _ROWS_BEFORE * config.has_history
         is_read = np.convolve(weights, np.ones(1 + n_before))[n_before:] > 0
-        entries, weights = stream.entries(is_read), weights[is_read]
-        n_rows, is_fair = len(entries), weights > 0
+        entries = stream.entries(is_read)
+        n_rows = len(entries)
+        weights = weights[is_read]
+        is_fair = weights > 0
         if config.multi_label:
             labels = np.where(is_fair[:, None], entries.marks("true_label", config.classes), np.nan)
         else:
@@ -154,8 +157,9 @@ class RowReader:
                 outdated[:, s] = True
                 self.changed[name] += is_fair.sum() * was_logged
                 continue
-            outputs, was = entries.outputs, list(logged.signatures).index(name)
-            x: Any = outputs.values[was]
+            outputs = entries.outputs
+            logged_index = list(logged.signatures).index(name)
+            x: Any = outputs.values[logged_index]
             if spec.traits.has_gallery and logged.examples is not None:
                 x = self._similarities(x, logged.examples[name], name, labels)
             elif width := self.wanted.fuser.maps[s].width:
@@ -168,7 +172,7 @@ class RowReader:
                 seen = entries.extremes(row)
                 include(self.inputs, {key: seen[key] for key in seen if key[0] in own_nodes})
             if outputs.quality is not None:
-                quality[:, s] = outputs.quality[:, was]
+                quality[:, s] = outputs.quality[:, logged_index]
 
         pairs = zip(entries.extras, entries.rows, strict=True)
         return Rows(
@@ -203,9 +207,11 @@ class RowReader:
         An example that was enrolled later is taken to be as unlike the row as other people's are.
         That is wrong only for a row of someone with no earlier example, which loses the signal.
         """
-        place = {example: i for i, example in enumerate(logged)}
-        columns = np.array([place.get(one, -1) for one in self.wanted.examples[name]])  # type: ignore[index]
-        x, is_old, owners = x[:, columns], columns >= 0, self.wanted.gallery_classes[name]
+        column_of = {example: i for i, example in enumerate(logged)}
+        columns = np.array([column_of.get(one, -1) for one in self.wanted.examples[name]])  # type: ignore[index]
+        x = x[:, columns]
+        is_old = columns >= 0
+        owners = self.wanted.gallery_classes[name]
         old = x[:, is_old]
         is_other = owners[is_old] != owners[is_old][old.argmax(axis=1), None]
         x[:, ~is_old] = ((old * is_other).sum(axis=1) / is_other.sum(axis=1).clip(1))[:, None]

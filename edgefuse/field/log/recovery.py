@@ -10,7 +10,6 @@ from pathlib import Path
 
 from edgefuse.errors import LogError
 from edgefuse.field.log import database
-from edgefuse.field.log.database import value_of
 
 _MOST_CHECKED_BYTES = 16 << 20  # in a larger log, damage shows when it is met
 _logger = logging.getLogger("edgefuse")
@@ -26,8 +25,7 @@ def open_to_write(path: Path, lock_wait_s: float) -> sqlite3.Connection:
     connection = database.connect(path, "rw", lock_wait_s)
     try:
         connection.execute("PRAGMA page_size = 1024")  # each decision rewrites a page
-        is_empty = not value_of(connection, "SELECT count(*) FROM sqlite_master")
-        version = 0 if is_empty else database.version_of(connection, path)
+        version = database.version_to_migrate(connection, path)
         if path.stat().st_size <= _MOST_CHECKED_BYTES:
             (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":

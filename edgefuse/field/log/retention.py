@@ -38,7 +38,8 @@ class Retention:
 
     def _by_size(self, connection: sqlite3.Connection, last_id: int) -> bool:
         """Delete a few of the oldest rows; return False if there are none to delete."""
-        start, step = self._pruned_to, int(min(_ROWS_PER_MB * self.max_mb, _MOST_ROWS))
+        start = self._pruned_to
+        step = int(min(_ROWS_PER_MB * self.max_mb, _MOST_ROWS))
         spared = value_of(connection, "SELECT count(*) FROM decisions WHERE id < ?", start)
         nth = "SELECT id FROM decisions WHERE id >= ? AND id < ? ORDER BY id LIMIT 1 OFFSET ?"
         # Reviewed rows are spared until they outnumber the recent ones.
@@ -56,7 +57,8 @@ class Retention:
 
 def _by_age(connection: sqlite3.Connection, last_id: int, now_s: float, cutoff_s: float) -> None:
     """Delete the rows that are too old even without the clock's jumps and its longest gap."""
-    jumped_s, gaps_s = 0.0, [0.0]
+    jumped_s = 0.0
+    gaps_s = [0.0]
     steps = "SELECT time, seconds, is_jump FROM clock_steps ORDER BY rowid DESC"
     for time_s, seconds, is_jump in connection.execute(steps).fetchall():
         if time_s < cutoff_s - max(jumped_s, 0):

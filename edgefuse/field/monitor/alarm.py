@@ -56,23 +56,29 @@ class Alarm:
     def __str__(self) -> str:
         if self.problem:
             return self.problem
-        wrong, n, label = f"{1 - self.observed:.0%}", self.n_labels, repr(self.label)
-        promised = f"at most {100 * (1 - self.claimed):.3g}%"
+        wrong = f"{1 - self.observed:.0%} of {self.n_labels} labelled"
+        limit = f"{100 * (1 - self.claimed):.3g}%"
         if self.test == "blind":
             return (
                 f"{self.signal!r} no longer tells the classes apart: it did not pick out {wrong} "
-                f"of {n} labelled cases, where it should fail on {promised}"
+                f"positives, where at most {limit} was expected"
             )
-        low, high = (f"{100 * edge:g}" for edge in self.band or (0, 1))
-        claims = f"{self.claimed:.0%} was claimed and {self.observed:.0%} observed over {n} labels"
-        missed = f"{wrong} of {n} labelled {label if self.label else 'abnormal'} cases were missed"
-        actions = f"{wrong} of {n} labelled actions" + (f" on {label}" if self.label else "")
+        low, high = self.band or (0, 1)
+        claims = (
+            f"{self.claimed:.0%} was claimed and {self.observed:.0%} observed over "
+            f"{self.n_labels} labels"
+        )
+        missed = f"{wrong} positives were missed"
+        actions = f"{wrong} actions"
+        if self.label:
+            missed = f"{wrong} positives of {self.label!r} were missed"
+            actions += f" on {self.label!r}"
         text = {
-            "confidence": f"in the {low}-{high}% band, {claims}",
-            "max_error": f"{actions} were wrong, where max_error promises {promised}",
-            "max_miss": f"{missed}, where max_miss promises {promised}",
-            "missed": f"{missed}, where {promised} should be",
-            "mistaken": f"where it said {label}, {claims}",
+            "confidence": f"in the {100 * low:g}-{100 * high:g}% band, {claims}",
+            "max_error": f"{actions} were wrong, over the max_error limit of {limit}",
+            "max_miss": f"{missed}, over the max_miss limit of {limit}",
+            "missed": f"{missed}, where at most {limit} was expected",
+            "mistaken": f"where it said {self.label!r}, {claims}",
         }[self.test]
         return f"{text}; {self.signal!r} moved most" if self.signal else text
 
@@ -126,7 +132,7 @@ class Bets:
         null = np.where(odds > 1, claimed + slack, least).clip(0, 1)
         ratios = odds**failed / (1 + null * (odds - 1))
         gains = np.log1p(weights * (ratios - 1))  # (labels, bets)
-        # Half of the stake is placed within this many labels. A class's cases may be few.
+        # Half of the stake is placed within this many labels. A class's positives may be few.
         half = 100 if rate.test in ("max_miss", "missed", "blind") else 1000
         n = self._n_labels + half + np.arange(len(labels))[:, None]
         stakes = np.log(rate.stake / len(odds) * half / n / (n + 1))
@@ -149,16 +155,19 @@ class Bets:
         return self._alarm(recent[-length:], rate)
 
     def _alarm(self, labels: np.ndarray, rate: Rate) -> Alarm:
-        at_id, edges, n_bands = int(labels[-1, 0]), None, self._n_bands
+        at_id = int(labels[-1, 0])
+        n_bands = self._n_bands
+        edges = None
         _, failed, claimed, *_ = labels.T
         if rate.test == "confidence":
             bands = band_of(1 - claimed, n_bands)
             worst = int(np.abs(np.bincount(bands, failed - claimed)).argmax())
-            labels, edges = labels[bands == worst], (worst / n_bands, (worst + 1) / n_bands)
+            labels = labels[bands == worst]
+            edges = worst / n_bands, (worst + 1) / n_bands
         ids, failed, claimed, weights, *_ = labels.T
-        promised, observed = (1 - float(np.average(x, weights=weights)) for x in (claimed, failed))
+        expected, observed = (1 - float(np.average(x, weights=weights)) for x in (claimed, failed))
         about = rate.signal, rate.test, rate.label
-        return Alarm(edges, promised, observed, len(ids), int(ids[0]), at_id, *about)
+        return Alarm(edges, expected, observed, len(ids), int(ids[0]), at_id, *about)
 
 
 def band_of(confidence: np.ndarray, n_bands: int) -> np.ndarray:

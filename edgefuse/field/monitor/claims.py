@@ -17,7 +17,7 @@ from edgefuse.field.monitor.rates import (
     Labelled,
     class_rates,
     confidence_rates,
-    promised_rates,
+    limit_rates,
     signal_rates,
 )
 from edgefuse.field.monitor.sensors import broken_sensors
@@ -26,13 +26,14 @@ from edgefuse.fusion.spread import own_scores
 
 WINDOW_ROWS = 1000  # over which the chance that a row gets a label is measured
 _CONFIDENCE: AlarmKey = "confidence", None
-_BLAME_ROWS, _CONTEXT_ROWS = 2000, 100
+_BLAME_ROWS = 2000  # on which the signal that moved most is found
+_CONTEXT_ROWS = 100
 _REPEAT_DISTANCE = 0.05  # mean square, in variances; independent rows lie at 2
 _REPEATS_PER_LABEL = 31  # so that a sensor which hardly moves still gets tested
 
 
 class Claims:
-    """Tests the confidence, the promises, each class and each signal. Each alarm goes off once."""
+    """Tests the confidence, the limits, each class and each signal. Each alarm goes off once."""
 
     def __init__(self, n_bands: int = 10) -> None:
         self._n_bands = n_bands
@@ -59,10 +60,11 @@ class Claims:
         is_fair = stream.weights(stream.checked | presumed, least_rows) > 0
         is_fair |= stream.weights(stream.checked, least_rows) > 0
         weights = _evening_weights(stream, is_fair)
-        is_counted, fair = is_fair & is_new, np.flatnonzero(is_fair)
+        is_counted = is_fair & is_new
         if not is_counted.any():
             return
         # Some earlier rows are read too, by which to tell whether a new one repeats the last.
+        fair = np.flatnonzero(is_fair)
         fair = fair[max(is_counted[fair].argmax() - _CONTEXT_ROWS, 0) :]
         for rows, entries in stream.blocks(fair):
             raised = list(self._tested(stream, rows, entries, weights[rows], is_counted[rows]))
@@ -82,7 +84,8 @@ class Claims:
         The runtime sets such a sensor aside, so the labels alone would never show it.
         """
         row = entries.rows[-1]
-        id, claimed, observed = row.id, row.confidence, float(row.label == row.true_label)
+        id = row.id
+        claimed, observed = row.confidence, float(row.label == row.true_label)
         for signal, problem in broken_sensors(entries).items():
             alarm = Alarm(None, claimed, observed, 1, id, id, signal, "sensor", problem=problem)
             self._alarms.setdefault(alarm.key, alarm)
@@ -105,23 +108,28 @@ class Claims:
         is_new: np.ndarray,
     ) -> Iterator[Alarm]:
         """Test some `rows` of a stream. One that no person checked is presumed right."""
-        ids, is_checked, said = stream.ids[rows], stream.checked[rows], entries.said
-        right, is_scored = stream.right[rows] | ~is_checked, stream.has_label[rows]
+        ids = stream.ids[rows]
+        is_checked = stream.checked[rows]
+        said = entries.said
+        right = stream.right[rows] | ~is_checked
         truth = np.where(is_checked[:, None], entries.truth, said)
         judged, wrong = said, said & ~right[:, None]
         if stream.description.config.multi_label:  # a bare stop does not say which was wrong
             judged, wrong = ~np.isnan(truth), said != truth
         is_repeat = _repeats(entries.outputs) & (ids % _REPEATS_PER_LABEL > 0)
-        judged = judged & (is_new & ~is_repeat & is_scored)[:, None]
+        judged = judged & (is_new & ~is_repeat & stream.has_label[rows])[:, None]
         is_true = truth == 1
-        cases = is_true & is_new[:, None] & ~(is_repeat[:, None] & np.roll(is_true, 1, axis=0))
+        is_same_again = is_repeat[:, None] & np.roll(is_true, 1, axis=0)
+        positives = is_true & is_new[:, None] & ~is_same_again
         missed = entries.acted & ~said
-        sample = Labelled(entries, stream, ids, weights, truth == 0, judged, wrong, cases, missed)
+        sample = Labelled(
+            entries, stream, ids, weights, truth == 0, judged, wrong, positives, missed
+        )
         for rate in chain(
             confidence_rates(
                 judged.any(axis=1), stream.confidence[rows], right, is_checked, self._n_bands
             ),
-            promised_rates(sample),
+            limit_rates(sample),
             class_rates(sample),
             signal_rates(sample),
         ):
@@ -159,10 +167,12 @@ def _evening_weights(stream: Stream, is_fair: np.ndarray) -> np.ndarray:
 
 def _log_loss_gaps(entries: Entries, label: str | None) -> dict[str, float]:
     """Return how far each signal's log loss on these rows is from what it expected."""
-    description, outputs, gaps = entries.description, entries.outputs, {}
-    fuser, cells = description.fuser, [description.class_index[label]] if label else slice(None)
+    description = entries.description
+    fuser = description.fuser
+    cells = [description.class_index[label]] if label else slice(None)
+    gaps = {}
     for s, name in enumerate(description.signatures):
-        scores, used = own_scores(fuser, outputs, s)
+        scores, used = own_scores(fuser, entries.outputs, s)
         if used.any():
             p = fuser.probabilities(scores).clip(1e-9, 1 - 1e-9)
             excess = (p - entries.truth) * np.log(p / (1 - p))

@@ -91,7 +91,7 @@ class _Examined(NamedTuple):
     sensors: dict[str, str]
 
 
-def monitor_logs(logs: Sequence[database.LogPath], band_points: int = 10) -> Monitoring:
+def monitor_logs(logs: Sequence[database.LogPath], band_points: int) -> Monitoring:
     """Read one log or a fleet's. Each log's labels are tested on their own."""
     if band_points not in (5, 10) or not logs:
         raise ConfigError("give at least one log, and a band of 5 or 10 points.")

@@ -10,12 +10,16 @@ from edgefuse.fusion import reasons
 from edgefuse.fusion.spread import shifts, spread_of
 
 RECENT_ROWS = 2000
-_LEAST_ROWS, _MISSING_SHIFT, _OUTPUT_SHIFT, _SUSPECT_SHARE = 100, 0.15, 0.2, 0.05
+_LEAST_ROWS = 100
+# Shares of the rows, over which there is a warning. Sampling noise is added to the shifts.
+_SUSPECT_SHARE = 0.05
+_MISSING_SHIFT = 0.15
+_OUTPUT_SHIFT = 0.2
 _LATEST_ROWS, _MOSTLY = 10, 8  # a sensor is broken if it was suspect on so many of the latest
 
 
 def broken_sensors(recent: Entries) -> dict[str, str]:
-    """Return {signal: what is wrong}: the watch's last alarms, and what is mostly suspect."""
+    """Return {signal: what is wrong}: the last health alarms, and what is mostly suspect."""
     found = dict(recent.extras[-1].get("health", {}))
     for name in recent.description.signatures:
         if recent.is_missing(name, reasons.SUSPECT)[-_LATEST_ROWS:].sum() >= _MOSTLY:
@@ -27,7 +31,8 @@ def shift_warnings(recent: Entries, broken: Container[str]) -> list[str]:
     """Compare the latest outputs with those of fitting."""
     if len(recent) < _LEAST_ROWS:
         return []
-    description, outputs, warnings = recent.description, recent.outputs, []
+    description, outputs = recent.description, recent.outputs
+    warnings = []
     for s, name in enumerate(description.signatures):
         if name in broken:
             continue

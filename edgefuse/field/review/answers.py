@@ -25,8 +25,9 @@ class Answers:
     The time of an answer is its version: a change names the one that its sender saw.
     """
 
-    def __init__(self, log: database.LogPath, artifact: Path | None = None) -> None:
-        self._log, self._path = log, artifact
+    def __init__(self, log: database.LogPath, artifact: Path | None) -> None:
+        self._log = log
+        self._path = artifact
         self._lock = threading.Lock()
         # By decision and version: the row before that answer, and the artifact before and after.
         self._changes: dict[tuple[int, Any], tuple[Entry, Any, Any]] = {}
@@ -41,9 +42,7 @@ class Answers:
         status = self._path.stat()
         return _read(self._path, (status.st_ino, status.st_mtime_ns))
 
-    def answer(
-        self, id: int, label: Any, seen_s: Any = None, enrol: bool = False, nobody: bool = False
-    ) -> float:
+    def answer(self, id: int, label: Any, seen_s: Any, enrol: bool, nobody: bool) -> float:
         """Record a true label, and return that answer's version. A refusal changes nothing.
 
         With `enrol` the label may be a new name. What a replaced answer enrolled is taken out.

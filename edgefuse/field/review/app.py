@@ -19,7 +19,8 @@ from edgefuse.field.review.questions import read_decision, read_lists, read_ques
 from edgefuse.field.review.store import media_of
 from edgefuse.limits import MAX_SOUND_SAMPLES
 
-SECRET_VARIABLE, _LEAST_SECRET_CHARS = "EDGEFUSE_REVIEW_SECRET", 16
+SECRET_VARIABLE = "EDGEFUSE_REVIEW_SECRET"
+_LEAST_SECRET_CHARS = 16
 _MOST_REQUEST_BYTES = 1 << 20
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -40,8 +41,8 @@ def open_server(
     secret: str = "",
 ) -> Any:
     """Return a waitress server that is listening; its `run` serves the page."""
-    is_sound = len(secret) >= _LEAST_SECRET_CHARS and secret.isascii() and secret.isprintable()
-    if not is_sound and (secret or not is_loopback(host)):
+    is_strong = len(secret) >= _LEAST_SECRET_CHARS and secret.isascii() and secret.isprintable()
+    if not is_strong and (secret or not is_loopback(host)):
         raise ConfigError(
             f"the page needs a secret of {_LEAST_SECRET_CHARS} or more ASCII characters to listen "
             f"on {host}. Set one with: export {SECRET_VARIABLE}=$(openssl rand -hex 16)"
@@ -62,8 +63,10 @@ def make_app(log: database.LogPath, artifact: Path | None = None, secret: str = 
     """Return the page as a WSGI application. Its files hold no data: all of that is under /api."""
     flask = import_extra("flask", "review")
     read_lists(log)  # so that a wrong log is refused at once
-    app, request = flask.Flask(__name__), flask.request
-    answers, gain = Answers(log, artifact), GainEstimate(log)
+    app = flask.Flask(__name__)
+    request = flask.request
+    answers = Answers(log, artifact)
+    gain = GainEstimate(log)
 
     @app.before_request
     def guard() -> Any:
@@ -141,16 +144,16 @@ def make_app(log: database.LogPath, artifact: Path | None = None, secret: str = 
 
 def _recorded_part(folder: Path, extras: dict[str, Any]) -> io.BytesIO:
     """Return the part of a recording that a row names, as WAV. Only sound is ever served."""
-    soundfile, part = import_extra("soundfile", "media"), io.BytesIO()
+    soundfile = import_extra("soundfile", "media")
+    part = io.BytesIO()
     if not (path := folder / extras.get("file", "")).is_file():
         raise DataError("the recording is no longer there.")
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
             start, end = (max(round(extras[k] * sound.samplerate), 0) for k in ("start_s", "end_s"))
             sound.seek(start)
-            samples = sound.read(
-                min(abs(end - start), MAX_SOUND_SAMPLES // sound.channels), "float32"
-            )
+            n_samples = min(abs(end - start), MAX_SOUND_SAMPLES // sound.channels)
+            samples = sound.read(n_samples, "float32")
             soundfile.write(part, samples, sound.samplerate, format="WAV")
     except soundfile.LibsndfileError:
         raise DataError("the recording is damaged, or no longer has this part.") from None

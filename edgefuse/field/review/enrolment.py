@@ -55,7 +55,8 @@ def without_example(artifact: Artifact, hashes: Sequence[int]) -> Artifact:
     owners = owners_of(artifact)
     for name in set(owners.values()) - {owners[one] for one in owners.keys() - hashes}:
         return remove(artifact, name)
-    galleries, maps = dict(artifact.galleries), list(artifact.fuser.maps)
+    galleries = dict(artifact.galleries)
+    maps = list(artifact.fuser.maps)
     for s, signal in enumerate(artifact.config.signals):
         if gallery := galleries.get(signal):
             is_gone = np.isin(example_hashes(gallery), hashes)
@@ -85,7 +86,8 @@ def gallery_readings(artifact: Artifact) -> list[str]:
 
 def _only_box(path: Path, box: list[float], pad: float) -> Any:
     """Return a picture that is black but for a box and its margin, so that no one else is in it."""
-    pixels, corners = Picture(path).pixels, np.reshape(box, (2, 2))
+    pixels = Picture(path).pixels
+    corners = np.reshape(box, (2, 2))
     margin = max(pad, _LEAST_MARGIN) * (corners[1] - corners[0])
     (x1, y1), (x2, y2) = np.rint(corners + np.array([-margin, margin])).clip(0).astype(int)
     alone = np.zeros_like(pixels)

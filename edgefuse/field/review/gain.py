@@ -69,7 +69,9 @@ def refit_gain(log: database.LogPath) -> Gain:
         streams = read_streams(connection)
         latest = [stream for stream in streams if stream.fit_id == streams[-1].fit_id]
         began_s = min((stream.time[0] for stream in latest), default=0)
-        parts, now, n_answers = [], [], 0
+        parts = []
+        now = []  # how the latest artifact did on the new answers that it asked for
+        n_answers = 0
         for stream in streams:
             is_latest = stream.fit_id == latest[0].fit_id
             is_new = stream.has_truth & (is_latest | (stream.outcome_time > began_s))
@@ -82,7 +84,7 @@ def refit_gain(log: database.LogPath) -> Gain:
             if is_latest:
                 now += [_judged(one.said, one.acted, one.truth) for _, one in stream.blocks(new)]
         if n_answers < LEAST_ANSWERS:
-            note = "Answers count if they name a class, and it asked for them."
+            note = "An answer counts if it names a class, and is to a question or a spot check."
             return Gain(f"Answer {LEAST_ANSWERS - n_answers} more to find out.", note)
         description = latest[-1].description
         rows = RowReader(description, description.signatures).read(parts)
@@ -97,7 +99,9 @@ def refit_gain(log: database.LogPath) -> Gain:
     return Gain(
         "Worth a refit." if is_worth_it and after[1] else "Little to gain yet.",
         f"On {n_answers:,} answers{since}, each held out in turn.",
-        tuple(zip(("Right", "Acts alone", "Wrong if it acts"), before, after, strict=True)),
+        tuple(
+            zip(("Right", "Acts without asking", "Wrong if it acts"), before, after, strict=True)
+        ),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.values import MAX_NAME_CHARS
 from edgefuse.data.fields import NameIndex
 from edgefuse.errors import DataError
 from edgefuse.field.log import database
@@ -25,7 +26,10 @@ _NEXT = f"{_OPEN} AND id NOT IN (SELECT value FROM json_each(?)) ORDER BY id DES
 _ANSWERS = "outcome != 'unchallenged' ORDER BY outcome_time DESC, id DESC"
 _ACTIONS = "action = 'act' ORDER BY id DESC"
 _REF = f"lower({database.REF})"
-_FOUND = f"""instr({_REF}, lower(?1)) OR id = ?1 OR lower(?1) IN (lower(label), lower(true_label))
+# The search is ?1. With `multi_label` a label is JSON, in which it would be spelt as ?2.
+_FOUND = f"""({database.HAS_REF} AND instr({_REF}, lower(?1))) OR id = ?1
+    OR ?1 COLLATE NOCASE IN (label, true_label)
+    OR instr(lower(label), ?2) OR instr(replace(lower(true_label), ?2 || ': 0', ''), ?2)
     ORDER BY {_REF} IS lower(?1) DESC, id DESC"""
 _PAGE_ROWS = 8
 _MOST_CHOICES = 9  # one for each digit
@@ -43,15 +47,17 @@ def read_lists(
 
     The recent rows are answers or actions; or with `search`, any with that ref, id or label.
     """
+    if len(search) > MAX_NAME_CHARS:
+        raise DataError(f"a search may have at most {MAX_NAME_CHARS} characters.")
     recent = _FOUND if search else _ACTIONS if lists_actions else _ANSWERS
-    recent += f" LIMIT {_PAGE_ROWS + 1} OFFSET ?2"
+    recent += f" LIMIT {_PAGE_ROWS + 1} OFFSET ?3"
     with database.opened(log) as connection:
 
         def summaries(where: str, *values: Any) -> list[dict[str, Any]]:
             return [_summary(log, entry) for entry in _entries(connection, where, *values)]
 
         n_open, n_labels = connection.execute(_COUNTS).fetchone()
-        found = summaries(recent, search, page * _PAGE_ROWS)
+        found = summaries(recent, search, json.dumps(search).lower(), page * _PAGE_ROWS)
         return {
             "n_open": int(n_open),
             "n_labels": n_labels,
@@ -64,7 +70,9 @@ def read_lists(
 
 def read_decision(log: database.LogPath, id: int) -> Entries:
     with database.opened(log) as connection:
-        return _entry(connection, id)
+        for entry in _entries(connection, "id = ?", id):
+            return entry
+    raise DataError(f"the log has no decision {id}. It may have been deleted for its age.")
 
 
 def read_question(log: database.LogPath, id: int, enrolled: Sequence[str] = ()) -> dict[str, Any]:
@@ -72,8 +80,9 @@ def read_question(log: database.LogPath, id: int, enrolled: Sequence[str] = ()) 
 
     `enrolled` are the artifact's classes now, which may be more than when it asked.
     """
-    with database.opened(log) as connection, np.errstate(all="ignore"):
-        entry = _entry(connection, id)
+    # Damage in the row shows as it is unpacked, and `opened` then gives the error for it.
+    with database.opened(log), np.errstate(all="ignore"):
+        entry = read_decision(log, id)
         description, config = entry.description, entry.description.config
         classes = [*dict.fromkeys((*config.classes, *enrolled))]
         truth = entry.marks("true_label", classes)[0]
@@ -90,12 +99,6 @@ def read_question(log: database.LogPath, id: int, enrolled: Sequence[str] = ()) 
             "choices": _choices(entry, classes, truth == 1),
             "signals": _says(entry),
         }
-
-
-def _entry(connection: sqlite3.Connection, id: int) -> Entries:
-    if not (found := _entries(connection, "id = ?", id)):
-        raise DataError(f"the log has no decision {id}. It may have been deleted for its age.")
-    return found[0]
 
 
 def _entries(connection: sqlite3.Connection, where: str, *values: Any) -> list[Entries]:
@@ -120,7 +123,7 @@ def _summary(log: database.LogPath, entry: Entries) -> dict[str, Any]:
     return {
         "id": row.id,
         "time": row.time,
-        "place": ", ".join(filter(None, (row.site, row.task))),
+        "scope": ", ".join(filter(None, (row.site, row.task))),
         "ref": extras.get("ref"),
         "action": SPOT_CHECK if row.reason == SPOT_CHECK else row.action,
         "said": _worded(entry, row.label),

@@ -12,18 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from edgefuse.errors import ConfigError, LogError
+from edgefuse.errors import LogError
 from edgefuse.field.log import database
 from edgefuse.field.log.database import LogPath
 from edgefuse.field.log.retention import CLOCK_STEP_S
 
-DEFAULT_MAX_MB, DEFAULT_MAX_DAYS = 256.0, 30.0
+DEFAULT_MAX_MB = 256.0
+DEFAULT_MAX_DAYS = 30.0
 # The decision's id, the log's tag and the reading. No other file in the folder is ever touched.
 _NAME = re.compile(r"(\d+)-([0-9a-f]{8})-(.+)\.(jpg|png|wav)")
 _CREATE = "CREATE TABLE IF NOT EXISTS media (folder BLOB PRIMARY KEY, tag TEXT NOT NULL)"
 _ADD = "INSERT OR IGNORE INTO media VALUES (?, ?)"
 _TAG = "SELECT tag FROM media WHERE folder = ?"
-_PRUNE_EVERY_S, _CLOCK_SLACK_S = 3600.0, 5.0
+_PRUNE_EVERY_S = 3600.0
+_CLOCK_SLACK_S = 5.0  # a file system may round the dates of files
 
 
 class MediaStore:
@@ -41,12 +43,11 @@ class MediaStore:
         max_mb: float = DEFAULT_MAX_MB,
         max_days: float = DEFAULT_MAX_DAYS,
     ) -> None:
-        if not (max_mb > 0 and max_days > 0):
-            raise ConfigError("the size and age limits of --keep-asked must be above 0.")
         self._folder = Path(folder).resolve()
         self._log = log = Path(log).resolve()
         self._tag = f"{zlib.crc32(os.fsencode(log)):08x}"
-        self._max_bytes, self._max_age_s = max_mb * 2**20, max_days * 86400
+        self._max_bytes = max_mb * 2**20
+        self._max_age_s = max_days * 86400
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             tended_s = self._folder.stat().st_mtime
@@ -67,7 +68,7 @@ class MediaStore:
         if not _NAME.fullmatch(name) or len(content) > self._max_bytes:
             raise ValueError(f"{name} is not a picture or sound within the size limit")
         if self._n_bytes + len(content) > self._max_bytes:
-            # Room is made for many files at once, since it takes a look at every one.
+            # Room is made for many files at once, since pruning lists the whole folder.
             self.prune(room_bytes=max(len(content), self._max_bytes / 10))
         _write_private(self._folder / name, content)
         self._n_bytes += len(content)
@@ -102,10 +103,8 @@ class MediaStore:
             with suppress(FileNotFoundError):
                 if _NAME.fullmatch(path.name):
                     # Time that the clock jumped does not count, so a file's date moves with it.
-                    if (
-                        jump_s
-                        and (moved_s := path.stat().st_mtime + jump_s) <= now_s + _CLOCK_SLACK_S
-                    ):
+                    moved_s = path.stat().st_mtime + jump_s
+                    if jump_s and moved_s <= now_s + _CLOCK_SLACK_S:
                         os.utime(path, (moved_s, moved_s))
                     files[path] = path.stat()
         os.utime(self._folder, (now_s, now_s))

@@ -72,9 +72,8 @@ class FeedbackListener(Connection):
 
     def _record(self, payload: bytes) -> None:
         message = parse_object(payload)
-        outcome = Outcome(message.get("id"), message.get("outcome"), message.get("label"))
-        outcome.ref = message.get("ref")
-        outcome.if_open = message.get("if_open") is True
+        given = {key: message.get(key) for key in ("id", "ref", "outcome", "label")}
+        outcome = Outcome(**given, if_open=message.get("if_open") is True)  # type: ignore[arg-type]
         for site, task, alarm in self._monitor.record([outcome]):
             if alarm.test == "sensor":  # the service has announced it, with no wait for feedback
                 continue

@@ -21,8 +21,10 @@ def take_readings(loop: Loop, topic: str, payload: bytes, at_s: float) -> None:
     Its readings stay with their site until they are replaced or withdrawn. A message that names a
     task, a site or a ref is a request, and is answered before the next is read. Raises `DataError`.
     """
-    name, sites = topic.partition("/")[2], loop.sites
-    reader, age_s = sites.listed[0].reader, loop.clock() - at_s
+    name = topic.partition("/")[2]
+    sites = loop.sites
+    reader = sites.listed[0].roles.reader
+    age_s = loop.clock() - at_s
     problems: list[DataError] = []
     scope: dict[str, Any] = {}
 

@@ -52,9 +52,8 @@ class HomeDevice:
 
     def __post_init__(self) -> None:
         name = self.site.name
-        self._topic = topic = (
-            f"{self.prefix}/home/{_as_id(name)}" if name else f"{self.prefix}/home"
-        )
+        topic = f"{self.prefix}/home/{_as_id(name)}" if name else f"{self.prefix}/home"
+        self._topic = topic
         self.commands = f"{topic}/answer", f"{topic}/right"
         self._record: Record = {}  # the latest
         self._question: Record = {}  # the record of the question to show
@@ -82,7 +81,8 @@ class HomeDevice:
         }
         self._platforms = {key: {"platform": entities[key]["platform"]} for key in entities}
         self.publish(f"homeassistant/device/{id}/config", message, retain=True)
-        self._state, self._question_id = {}, -1  # so that all is sent again
+        self._state = {}  # so that all is sent again
+        self._question_id = -1
         self._send_state()
 
     def forget_decision(self) -> None:
@@ -91,11 +91,13 @@ class HomeDevice:
 
     def show(self, record: Record) -> None:
         """Take a new record. It is an event unless it only carries on from the one before."""
-        site, action = self.site, record["action"]
+        site = self.site
+        action = record["action"]
         outcome = [site.readings.occasion_s, *map(record.get, _OUTCOME_KEYS)]
         is_request = record.get("task", "") != site.roles.task
         is_event = outcome != self._outcome or is_request or site.spec.event
-        self._record, self._outcome = record, outcome
+        self._record = record
+        self._outcome = outcome
         if action == "act":  # beside a newer action, "That is right" would seem to be about that
             self._question = {}
         elif action == "ask" and "id" in record:
@@ -128,7 +130,8 @@ class HomeDevice:
             raise DataError(f"{topic}: no question is on show. `edgefuse review` has any others.")
         feedback = {"id": given["id"], "outcome": "confirmed", "if_open": True}
         if topic.endswith("/answer"):
-            config, text = self._config, str(given.get("value"))
+            config = self._config
+            text = str(given.get("value"))
             labels: dict[str, Any] = {_NOTHING: []} if config.multi_label else {}
             labels |= {_as_option(name): name for name in config.classes}
             feedback |= {"outcome": "corrected", "label": labels.get(text, text)}
@@ -146,13 +149,15 @@ class HomeDevice:
 
     def _follow_question(self) -> None:
         """Drop the question once it is answered, wherever, and keep its picture on show."""
-        asked_s, picture = 0, b""
+        asked_s = 0
+        picture = b""
         id = self._question.get("id")
         if self.log and id:
             with suppress(LogError), database.opened(self.log) as connection:
                 asked_s = database.value_of(connection, _OPEN_SINCE, id)
             if not asked_s:
-                self._question, id = {}, None
+                self._question = {}
+                id = None
         if self.log and self.pictures and id != self._question_id:
             for path in media_of(self.log, id, asked_s).values() if id else ():
                 if path.suffix != ".wav":
@@ -163,8 +168,9 @@ class HomeDevice:
 
     def _send_state(self) -> None:
         self._follow_question()
-        record, config, problems = self._record, self._config, self._problems
-        labels = record.get("labels")
+        record = self._record
+        config = self._config
+        problems = self._problems
         state = {
             "label": _label_of(record),
             "question": _label_of(self._question),
@@ -177,13 +183,11 @@ class HomeDevice:
             "details": {key: record.get(key) for key in ("id", "reason", "missing", "task")},
             "drift": {"problem": problems.get(("drift", ""))},
         }
-        for (
-            name
-        ) in self._shown_classes:  # one that it is unsure of is unknown, and sets nothing off
-            is_known = labels is not None and name not in record["unsure"]
-            state[f"class_{_as_id(name)}"] = (
-                ("ON" if name in record["labels"] else "OFF") if is_known else None
-            )
+        for name in self._shown_classes:
+            # One that it is unsure of is unknown, and sets nothing off.
+            is_known = "labels" in record and name not in record["unsure"]
+            switch = is_known and ("ON" if name in record["labels"] else "OFF")
+            state[f"class_{_as_id(name)}"] = switch or None
         for signal in config.signals:
             keys = [*(("source", name) for name in config.readings_of(signal)), ("health", signal)]
             why = next(filter(None, map(problems.get, keys)), None)

@@ -34,10 +34,10 @@ class Service:
         load: Callable[[], Runtime],
         make_loop: Callable[[Runtime, Callable[[Record], None]], Loop],
         broker: Broker,
-        prefix: str = "edgefuse",
-        log: str | None = None,
-        home_assistant: bool = False,
-        pictures: bool = False,
+        prefix: str,
+        log: str | None,
+        home_assistant: bool,
+        pictures: bool,
     ) -> None:
         if not prefix or set(prefix) & set("+#"):
             raise ConfigError(f"the topic prefix {prefix!r} cannot be empty, or hold + or #.")
@@ -49,8 +49,7 @@ class Service:
         loop.on_turn = self._turn
         loop.recorder.on_problem = partial(self._alarm, "source")
         self._watchdog = Watchdog()
-        self._health: dict[str, dict[str, str]] = {}  # by site, where anything is wrong
-        self._storage: dict[str, str | None] = {}  # what is wrong with the log and the media
+        self._problems: dict[tuple[str, str], dict[str, Any]] = {}  # by kind and site, then name
         self._homes = {
             site.name: HomeDevice(site, prefix, partial(self._publish, qos=0), log, pictures)
             for site in loop.sites.listed
@@ -102,7 +101,8 @@ class Service:
         self.loop.call(threading.Thread(target=self._load_next, daemon=True).start)
 
     def _receive(self, message: Any) -> None:
-        topic, payload, loop = message.topic, message.payload, self.loop
+        topic, payload = message.topic, message.payload
+        loop = self.loop
         own = topic.removeprefix(f"{self._prefix}/")
         if topic in loop.devices.topics:
             loop.receive(message)
@@ -149,10 +149,8 @@ class Service:
                 home.show(record)
         self._check_health(site, record["missing"])
         log_problem = _NOT_LOGGED if self._log and "id" not in record else None
-        for name, why in (("log", log_problem), ("media", self.loop.recorder.store_problem)):
-            if why != self._storage.get(name):
-                self._storage[name] = why
-                self._alarm("storage", "", name, why)
+        storage = {"log": log_problem, "media": self.loop.recorder.store_problem}
+        self._alarm_on_changes("storage", "", storage)
 
     def _turn(self) -> None:
         self._watchdog.feed()
@@ -160,16 +158,22 @@ class Service:
             home.catch_up()
 
     def _check_health(self, site: str, missing: dict[str, str]) -> None:
-        before, now = self._health.pop(site, {}), self.loop.runtime.health_at(site)
+        before = self._problems.get(("health", site), {})
+        now = self.loop.runtime.health_at(site)
         for signal, why in missing.items():
             is_failing = why.startswith((reasons.TIMEOUT, reasons.ERROR))
             if why == reasons.RESTING or (is_failing and before.get(signal) == _FAILING):
                 now[signal] = _FAILING
-        for signal in before | now:
-            if now.get(signal) != before.get(signal):
-                self._alarm("health", site, signal, now.get(signal))
+        self._alarm_on_changes("health", site, now)
+
+    def _alarm_on_changes(self, kind: str, site: str, now: dict[str, Any]) -> None:
+        """Raise an alarm for each problem that has begun, changed or ended."""
+        before = self._problems.pop((kind, site), {})
+        for name in before | now:
+            if now.get(name) != before.get(name):
+                self._alarm(kind, site, name, now.get(name))
         if now:
-            self._health[site] = now
+            self._problems[kind, site] = now
 
     def _alarm(self, kind: str, site: str, name: str, why: str | None) -> None:
         """Say that a signal's sensor (`health`), a `source` or `storage` has failed, or is back."""

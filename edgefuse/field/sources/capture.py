@@ -43,7 +43,8 @@ def captured(source: SourceSpec, chunk_s: float = 0.0) -> Timed:
             items = hardware.picamera_frames(source)
         else:
             items = _chunks(av, source, chunk_s) if source.audio else _frames(av, source)
-        due_s, period_s = -math.inf, 1 / (source.fps or math.inf)
+        period_s = 1 / (source.fps or math.inf)
+        due_s = -math.inf
         for time_s, item in items:
             if time_s >= due_s - period_s / 100:
                 due_s = period_s + (due_s if time_s < due_s + period_s else time_s)
@@ -101,7 +102,9 @@ def _opened(av: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
 
 
 def _decoded(av: Any, container: Any, stream: Any, source: SourceSpec) -> Iterator[Any]:
-    is_empty, is_damaged, n_damaged = True, False, 0
+    is_empty = True
+    is_damaged = False
+    n_damaged = 0
     stall_s = source.stall_s if source.is_live else math.inf
     due_s = monotonic() + _OPEN_S + stall_s
     # A camera's other streams may go on after this one has stopped, which no timeout would catch.
@@ -109,7 +112,8 @@ def _decoded(av: Any, container: Any, stream: Any, source: SourceSpec) -> Iterat
         try:
             frames = packet.decode() if packet.stream is stream else []
         except av.FFmpegError:
-            frames, is_damaged = [], True
+            frames = []
+            is_damaged = True
             n_damaged += 1
         for frame in frames:
             # Each picture up to the next key frame is built on the damaged one, and is not marked.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +33,7 @@ _SCIENTIFIC_NAME = re.compile(r"^[A-Z][^_]*_(?=[A-Z])")  # as in "Turdus merula_
 _TOUCHING_S = 1e-3  # windows start on whole samples
 
 
-@dataclass
+@dataclass(slots=True)  # a day of sound may have a million
 class _Detection:
     """Neighbouring windows with one label. `best` is (whether it acts, confidence, action)."""
 
@@ -70,7 +69,8 @@ class DetectionTable:
         rows, classes = batch.label_matrix.nonzero()
         actions = batch.verdict_names[batch.class_verdicts[rows, classes], 0]
         for row, k, action in zip(rows, classes, actions, strict=True):
-            label, part = batch.classes[k], parts[row]
+            label = batch.classes[k]
+            part = parts[row]
             found = action == "act", batch.probabilities.item(row, k), action
             last = self._latest.get(label)
             if last is None or part["start_s"] > last.end_s + _TOUCHING_S:
@@ -81,34 +81,35 @@ class DetectionTable:
 
     def end_recording(self) -> None:
         """Write the detections of the recording that was added."""
-        if rows := [self._row(n, one) for n, one in enumerate(self._detections, self.n_rows + 1)]:
-            self._write("a", rows)
-        self.n_rows += len(rows)
+        if self._detections:
+            self._write("a", map(self._next_row, self._detections))
         self._earlier_s += self._length_s
         self._length_s = 0.0
         self._detections.clear()
         self._latest.clear()
 
-    def _row(self, number: int, one: _Detection) -> Sequence[Any]:
+    def _next_row(self, one: _Detection) -> Sequence[Any]:
+        self.n_rows += 1
         _, confidence, action = one.best
         if not self._is_raven:
             return self._recording, one.start_s, one.end_s, one.label, confidence, action
         # Raven takes the recordings as one sound, end to end.
         times = self._earlier_s + one.start_s, self._earlier_s + one.end_s
-        selection = number, "Spectrogram 1", 1, *times, 0, self._highest_hz
+        selection = self.n_rows, "Spectrogram 1", 1, *times, 0, self._highest_hz
         names = _SCIENTIFIC_NAME.sub("", one.label), one.label
         return *selection, *names, confidence, self._recording, one.start_s, action
 
-    def _write(self, mode: str, rows: Sequence[Sequence[Any]]) -> None:
-        text = io.StringIO()
-        for row in rows:
-            cells = [f"{x:.4f}" if isinstance(x, float) else inert(str(x)) for x in row]
-            if self._is_raven:  # it knows no quoting, but a spreadsheet would drop the quotes
-                print(*(re.sub(r'[\t\n]|^"', "?", x) for x in cells), sep="\t", file=text)
-            else:
-                csv.writer(text, quoting=csv.QUOTE_ALL).writerow(cells)
+    def _write(self, mode: str, rows: Iterable[Sequence[Any]]) -> None:
         try:
-            with open(self._path, mode + "b") as file:
-                file.write(text.getvalue().encode(errors="backslashreplace"))
+            with open(
+                self._path, mode, encoding="utf-8", errors="backslashreplace", newline=""
+            ) as file:
+                writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+                for row in rows:
+                    cells = [f"{x:.4f}" if isinstance(x, float) else inert(str(x)) for x in row]
+                    if self._is_raven:  # it knows no quoting, but a spreadsheet would drop quotes
+                        print(*(re.sub(r'[\t\n]|^"', "?", x) for x in cells), sep="\t", file=file)
+                    else:
+                        writer.writerow(cells)
         except OSError as error:
             raise DataError(f"cannot write {self._path}: {error.strerror}.") from None

@@ -12,7 +12,7 @@ from edgefuse.config.spec import QUALITY_SUFFIX
 from edgefuse.config.values import NO_READING_WORDS, category_key, truth
 from edgefuse.data.dataset import CellError, shown
 from edgefuse.errors import DataError, choices
-from edgefuse.field.sources.payloads import NOWHERE, find, has_value, is_among, read_payload
+from edgefuse.field.sources.payloads import NOWHERE, find, is_among, read_payload
 from edgefuse.field.sources.site import Site
 from edgefuse.field.sources.spec import SourceSpec
 
@@ -21,8 +21,9 @@ _OFFLINE = ("offline", "stopped", "disabled", "lost", "disconnected", "0", "off"
 _ONLINE = ("online", "connected", "ready", "1", "on")
 # A device that is back after a break sends its state again, in this time.
 _RESTATING_S = 120.0
-_JUST_BEFORE_S = 2.0
-_MOST_FRUITLESS = 20  # messages that lack a path, before any has had it; a button's others may
+_JUST_BEFORE_S = 2.0  # a report this long before `online` is still news
+# Before an alarm, if none has had the paths. A button sends a few without them between presses.
+_MOST_MESSAGES_WITHOUT_PATHS = 20
 # Frigate's messages about an object that is no visitor, or is none any longer.
 _FRIGATE_GONE = {"type": "end", "after.stationary": True, "after.false_positive": True}
 
@@ -75,8 +76,9 @@ class _Device:
         self.is_quality = name.endswith(QUALITY_SUFFIX)
         self._name = name
         self._source = source
-        self._paths = [*filter(None, [source.field]), *(source.where or {})]
-        own, gateways = _usual_status_topics(source.mqtt, source.where or {})
+        self._where = source.where or {}
+        self._paths = [*filter(None, [source.field]), *self._where]
+        own, gateways = _usual_status_topics(source.mqtt, self._where)
         self._own_topics = source.availability or own
         self.status_topics = (*self._own_topics, *gateways)
         self._is_online: dict[str, bool] = {}
@@ -86,7 +88,7 @@ class _Device:
         self._said: Any = NOWHERE  # the last value and Frigate's id for it, even once withdrawn
         self._is_restated = False  # whether that value told of no change
         self._restating_until_s = 0.0
-        self._n_fruitless: float = 0
+        self._n_without_paths: float = 0  # minus infinity once a message has had them
         self._lacking: str | None = None  # the problem, if no message has had every path
 
     def report(self, payload: bytes, is_retained: bool, at_s: float) -> None:
@@ -101,7 +103,8 @@ class _Device:
                 return
             if value is NOWHERE or (not source.on_change and self._is_let_go(value)):
                 return
-            is_same, self._said = said == self._said, said
+            is_same = said == self._said
+            self._said = said
             is_known = self._is_given or self._is_offline or at_s < self._restating_until_s
             self._is_restated = is_retained or bool(
                 is_same and (object_id or (source.on_change and is_known))
@@ -184,13 +187,14 @@ class _Device:
     def _take(self, is_restated: bool, is_state: bool = True) -> bool:
         """Hand the site the value that is held, and say whether it is a reading there."""
         assert self._held is not None
-        (value, at_s), site, name = self._held, self.site, self._name
+        value, at_s = self._held
+        site, name = self.site, self._name
         max_age_s = site.roles.max_age_s(name)
         if is_state and self._source.on_change and self._source.max_age_s is None:
-            is_watched = any(map(self._is_online.get, self._own_topics))
-            max_age_s = math.inf if is_watched else max_age_s or ON_CHANGE_MAX_AGE_S
-        if is_reading := name in site.reader.fields.by_name:
-            reading = site.reader.read({name: value}).get(name)
+            is_known_alive = any(map(self._is_online.get, self._own_topics))
+            max_age_s = math.inf if is_known_alive else max_age_s or ON_CHANGE_MAX_AGE_S
+        if is_reading := name in site.roles.reader.fields.by_name:
+            reading = site.roles.reader.read({name: value}).get(name)
             site.readings.take(name, reading, max(site.clock() - at_s, 0), max_age_s, is_restated)
         return is_reading
 
@@ -204,14 +208,14 @@ class _Device:
                 return None, None
             raise CellError(f"expected JSON with fields, not {shown(message)}.")
         self._check_paths(message)
-        if not all(has_value(message, *pair) for pair in (source.where or {}).items()):
+        if not all(is_among(value, find(message, path)) for path, value in self._where.items()):
             return NOWHERE, None
-        value, object_id = find(message, source.field) if source.field else message, None
+        value = find(message, source.field) if source.field else message
+        object_id = None
         if self.topic.startswith("frigate") and isinstance(after := find(message, "after"), dict):
             object_id = after.get("id")
-            if any(
-                has_value(message, *pair) for pair in _FRIGATE_GONE.items() if pair[0] not in paths
-            ):
+            unnamed = _FRIGATE_GONE.keys() - paths
+            if any(is_among(_FRIGATE_GONE[path], find(message, path)) for path in unnamed):
                 is_held = self._is_given and self._said[1] == object_id
                 return None if is_held else NOWHERE, None
         if value is NOWHERE or value == "":
@@ -228,8 +232,8 @@ class _Device:
     def _check_paths(self, message: Any) -> None:
         """Say so if messages keep coming and none has had the paths, as when one is misspelt."""
         lacking = [path for path in self._paths if find(message, path) is NOWHERE]
-        self._n_fruitless = self._n_fruitless + 1 if lacking else -math.inf
-        if self._n_fruitless == _MOST_FRUITLESS:
+        self._n_without_paths = self._n_without_paths + 1 if lacking else -math.inf
+        if self._n_without_paths == _MOST_MESSAGES_WITHOUT_PATHS:
             self._lacking = (
                 f"no message has had {lacking[0]!r}. {choices(lacking[0], message)}".rstrip(".")
             )

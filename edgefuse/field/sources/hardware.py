@@ -44,12 +44,13 @@ def library_for(source: SourceSpec) -> Any:
 
 def picamera_frames(source: SourceSpec) -> Iterator[tuple[float, Any]]:
     """Yield the time, and an `av.VideoFrame`."""
-    av, number = import_extra("av", "capture"), int(source.address.partition(":")[2] or 0)
+    av = import_extra("av", "capture")
+    number = int(source.address.partition(":")[2] or 0)
     with library_for(source).Picamera2(number) as camera:
         size = (source.options or {}).get("video_size")
         width, *height = map(int, size.split("x")) if size else [_PICAMERA_WIDTH]
         # Left to itself, picamera2 picks a sensor mode by its shape, and some modes are crops.
-        mode = max(camera.sensor_modes, key=partial(_merit, width))
+        mode = max(camera.sensor_modes, key=partial(_mode_rank, width))
         across, down = mode["size"]
         # It names a format from its last byte to its first.
         main = {"format": "BGR888", "size": (width, *(height or [width * down // across // 2 * 2]))}
@@ -61,7 +62,7 @@ def picamera_frames(source: SourceSpec) -> Iterator[tuple[float, Any]]:
             yield monotonic(), av.VideoFrame.from_ndarray(pixels, format="rgb24")
 
 
-def _merit(width: int, mode: dict[str, Any]) -> tuple[int, int, int]:
+def _mode_rank(width: int, mode: dict[str, Any]) -> tuple[int, int, int]:
     """Rank a sensor mode: the whole field first, then enough pixels, and then the fewest."""
     if "crop_limits" not in mode:
         raise DataError("that is not a ribbon camera. Give a USB camera as /dev/video0")
@@ -70,7 +71,9 @@ def _merit(width: int, mode: dict[str, Any]) -> tuple[int, int, int]:
 
 def microphone_chunks(source: SourceSpec, chunk_s: float) -> Iterator[tuple[float, Chunk]]:
     """Yield the time, and sound at the device's own rate."""
-    sounddevice, own, options = library_for(source), object(), source.options or {}
+    sounddevice = library_for(source)
+    own = object()
+    options = source.options or {}
     name = source.address
     try:
         with _portaudio_lock:

@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
 class Microphone:
     """Holds sound back until there is enough, so that no model hears a window of mostly padding."""
 
-    def __init__(self, needs: Needs, every_s: float | None = None) -> None:
+    def __init__(self, needs: Needs, every_s: float | None) -> None:
         self.needs = needs
         # A question's clip has all that was heard for it.
         self._clip_s = max(_CLIP_S, every_s or 0) + needs.window_s
@@ -39,9 +39,13 @@ class Microphone:
         """Add a chunk, or None at the end of a recording; return the sound that is ready."""
         if chunk:
             if (chunk.rate_hz, chunk.samples.shape[1]) != (self._rate_hz, self._samples.shape[1]):
-                self._samples, self._rate_hz, self._n_given = chunk.samples[:0], chunk.rate_hz, 0
+                self._samples = chunk.samples[:0]
+                self._rate_hz = chunk.rate_hz
+                self._n_given = 0
             self._samples = np.concatenate((self._samples, chunk.samples))
-        needs, rate_hz, start, end = self.needs, self._rate_hz, self._n_given, len(self._samples)
+        needs = self.needs
+        rate_hz = self._rate_hz
+        start, end = self._n_given, len(self._samples)  # of the samples that wait
         if chunk:  # a whole window first, and then whole hops
             hop = max(1, round(min(needs.hop_s, needs.window_s) * rate_hz))
             least = start + hop if start else round(needs.window_s * rate_hz)

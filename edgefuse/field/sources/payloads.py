@@ -13,7 +13,7 @@ from edgefuse.errors import import_extra
 from edgefuse.limits import MAX_LINE_BYTES, MAX_MESSAGE_PIXELS
 from edgefuse.media import Needs
 
-NOWHERE = object()
+NOWHERE = object()  # what a path leads to, if a message lacks it
 _LONGEST_WORD = 32
 
 
@@ -56,11 +56,6 @@ def find(message: Any, path: str) -> Any:
         return None if message is None else NOWHERE
     step, _, rest = path.partition(".")
     return message[path] if path in message else find(message.get(step, NOWHERE), rest)
-
-
-def has_value(message: Any, path: str, wanted: Any) -> bool:
-    """Say whether a path leads to a value, or to a list that holds it."""
-    return is_among(wanted, find(message, path))
 
 
 def is_among(wanted: Any, found: Any) -> bool:

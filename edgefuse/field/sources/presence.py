@@ -57,6 +57,7 @@ class Presence:
         # Those reported choose first, or one who steps onto a stray box would seem to be new.
         for old, new in sorted(pairs, key=lambda pair: (-pair[0].reported, -_overlap(*pair))):
             if old in missed and new in unmatched:
+                # It stays the same object, since a waiting question may be about it.
                 vars(old).update(vars(new), reported=old.reported)
                 missed.remove(old)
                 unmatched.remove(new)

@@ -88,27 +88,32 @@ class SiteReadings:
         self.media = {name: self.media[name] for name in keep & set(self.media)}
         self.standing = None
 
-    def decide(self, task: str | None, ref: str | None, time_s: float | None) -> Candidate:
-        """Decide on the readings, with the clocks as of `time_s`. Nothing is recorded yet."""
+    def decide(
+        self, task: str | None, ref: str | None, time_s: float | None, reused: Collection[str]
+    ) -> Candidate:
+        """Decide on the readings, with the clocks as of `time_s`. Nothing is recorded yet.
+
+        `reused` names the cameras whose newest frames have not been taken, as they show no change.
+        """
         for name, value in self._roles.readings_now(time_s):
             if value != self.media.get(name):
                 self.take(name, value, max_age_s=math.inf)
         self._borrow()
         self._are_restated.clear()
-        decision = self._runtime.decide_latest(
-            self.latest, self._site, task or self._roles.task, ref
-        )
+        decision = self.standing
+        if not (decision and self._cannot_differ(decision, reused)):
+            task = task or self._roles.task
+            decision = self._runtime.decide_latest(self.latest, self._site, task, ref)
         media = (self.common or self).media | self.media
         return Candidate(decision, time_s, self._roles.in_force(media, decision.missing))
 
-    def would_repeat(self, reused: Collection[str]) -> bool:
-        """Say whether `standing` rests on the reused frames alone, so that deciding is no use.
+    def _cannot_differ(self, last: Decision, reused: Collection[str]) -> bool:
+        """Say whether the last decision rests on reused frames alone, so that another is no use.
 
-        Any other reading may expire or tick on, and a model that timed out is tried again.
+        Any other reading may expire, and a model that timed out is tried again.
         """
-        if not self.standing or self.common or self.media.keys() != set(reused):
-            return False
-        return {reasons.TIMEOUT, reasons.RESTING}.isdisjoint(self.standing.missing.values())
+        is_settled = {reasons.TIMEOUT, reasons.RESTING}.isdisjoint(last.missing.values())
+        return bool(reused) and is_settled and not self.common and self.media.keys() == set(reused)
 
     def _borrow(self) -> None:
         if self.common:

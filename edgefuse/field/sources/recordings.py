@@ -6,6 +6,7 @@ Nothing has to be waited for, so the runtime is given many windows at a time.
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -20,6 +21,7 @@ from edgefuse.field.sources import capture, hardware
 from edgefuse.field.sources.recorder import Recorder
 from edgefuse.field.sources.roles import Roles, started_at
 from edgefuse.field.sources.spec import SiteSpec
+from edgefuse.limits import MAX_NESTING, MAX_RECORDINGS
 from edgefuse.media import Sound
 from edgefuse.runtime import Runtime
 
@@ -34,7 +36,7 @@ _UNKNOWN_LENGTH = 0x7FFF_0000  # and above, as programs that write to a pipe put
 
 
 class Recordings:
-    """The one place's only sensor, whose other sources are clocks and fixed values.
+    """Decides on the recordings of a site whose other sources are clocks and fixed values.
 
     Attributes
     ----------
@@ -85,7 +87,8 @@ class Recordings:
         self._is_stopped = True
 
     def _decide(self, path: Path, windows: list[Window], table: DetectionTable | None) -> None:
-        runtime, rate_hz = self._runtime, self._needs.rate_hz
+        runtime = self._runtime
+        rate_hz = self._needs.rate_hz
         parts: list[dict[str, Any]] = []
         columns: dict[str, list[Any]] = {self._name: [sound for _, sound in windows]}
         started = started_at(path)
@@ -118,14 +121,15 @@ class Recordings:
             self._recorder.complain(self.problems[-1])
 
     def _blocks(self, path: Path) -> Iterator[list[Window]]:
-        rate_hz, length, hop = self._needs.rate_hz, self._length, self._hop
+        rate_hz = self._needs.rate_hz
+        length, hop = self._length, self._hop  # in samples
         chunks = capture.captured(replace(self._source, audio=str(path)), _BLOCK_S)
         # Files that were joined may change their rate or channels on the way.
         for (own_hz, n_channels), alike in groupby(
             chunks, lambda timed: (timed[1].rate_hz, timed[1].samples.shape[1])
         ):
             held = np.zeros((0, n_channels), np.float32)  # from the start of the last window
-            first = 0
+            first = 0  # where the next window starts in that
             for end_s, chunk in alike:
                 held = np.concatenate((held, chunk.samples))
                 start_s = max(end_s - len(held) / own_hz, 0.0)
@@ -152,14 +156,17 @@ def _check_length(path: Path) -> None:
 
 
 def _sound_files(folder: Path) -> list[Path]:
-    """Return the recordings at any depth, by name. A card also has hidden copies and settings."""
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in _SUFFIXES.split()
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    """Return the recordings at any depth, by name. Links to folders are not followed."""
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        files += [x for x in paths if x.suffix.lower() in _SUFFIXES.split() and x.is_file()]
+        if len(files) > MAX_RECORDINGS or len(Path(parent).relative_to(folder).parts) > MAX_NESTING:
+            raise DataError(
+                f"{folder} is over the limit of {MAX_RECORDINGS:,} recordings, or of folders "
+                f"{MAX_NESTING} deep. Give its subfolders in turn."
+            )
     if not files:
         raise DataError(f"{folder} holds no recording. Their names end in one of {_SUFFIXES}.")
-    return files
+    return sorted(files)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -32,6 +33,7 @@ class Roles:
 
     Attributes
     ----------
+    reader : turns the values of a message into readings
     state : readings that hold until they change, and so outlive a visit
     context : readings that only `context` signals take
     reports : readings that come as messages, each of which may tell of a new visitor
@@ -39,32 +41,36 @@ class Roles:
     """
 
     def __init__(self, config: Config, site: SiteSpec, task: str) -> None:
-        self._config = config
+        self.reader = MessageReader(config)
+        self._takers: dict[str, dict[str, SignalSpec]] = defaultdict(dict)  # by reading
+        for signal, spec in config.signals.items():
+            for name in config.readings_of(signal):
+                self._takers[name][signal] = spec
         self._sources = sources = site.sources
         values = {name: x.value for name, x in sources.items() if x.value is not None}
-        self._values = MessageReader(config).read(values)
+        self._values = self.reader.read(values)
         self._starts = [started_at(Path(x.address)) for x in sources.values() if x.is_recording]
         self.task = config.task_named(site.task) or task
         self.state = {name for name in sources if sources[name].is_state}
         self.context = {
-            name for name in config.readings if all(s.context for s in self._takers(name).values())
+            name for name in config.readings if all(s.context for s in self._takers[name].values())
         }
         self.reports = {
             name
             for name in config.readings
-            if any(not s.context and not s.traits.is_value for s in self._takers(name).values())
+            if any(not s.context and not s.traits.is_value for s in self._takers[name].values())
         } - {name for name in sources if sources[name].address or sources[name].is_state}
         fresh = {name for name in sources if sources[name].video or name not in site.opens}
-        self.awaited = {s for name in fresh - self.state - self.context for s in self._takers(name)}
+        self.awaited = {s for name in fresh - self.state - self.context for s in self._takers[name]}
 
     def max_age_s(self, source: str) -> float | None:
         """Return how long a source's reading lasts; None for the default."""
-        declared_s = [spec.max_age_s for spec in self._takers(source).values() if spec.max_age_s]
+        declared_s = [spec.max_age_s for spec in self._takers[source].values() if spec.max_age_s]
         return self._sources[source].max_age_s or min(declared_s, default=None)
 
     def longest_reuse_s(self, source: str) -> float:
         """Return how long the outputs for a video's frame may stand."""
-        if any(spec.keep_state for spec in self._takers(source).values()):
+        if any(spec.keep_state for spec in self._takers[source].values()):
             return 0  # such a model must see every frame
         return min(LONGEST_REUSE_S, self.max_age_s(source) or LONGEST_REUSE_S)
 
@@ -81,7 +87,8 @@ class Roles:
         yield from self._values.items()
         for name, source in self._sources.items():
             if source.clock and started:
-                now, specs = started + timedelta(seconds=later_s), self._takers(name).values()
+                now = started + timedelta(seconds=later_s)
+                specs = self._takers[name].values()
                 is_whole = any(spec.traits.is_category and not spec.period for spec in specs)
                 readings = {
                     "hour": now.hour if is_whole else round(now.hour + now.minute / 60, 2),
@@ -96,9 +103,5 @@ class Roles:
         return {
             name: readings[name]
             for name in readings
-            if any(missing.get(s) != reasons.EXPIRED for s in self._takers(name))
+            if any(missing.get(s) != reasons.EXPIRED for s in self._takers[name])
         }
-
-    def _takers(self, reading: str) -> dict[str, SignalSpec]:
-        config = self._config
-        return {s: spec for s, spec in config.signals.items() if reading in config.readings_of(s)}

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from edgefuse.data.messages import MessageReader
 from edgefuse.field.log.writer import SPOT_CHECK
 from edgefuse.field.sources.camera import Camera
 from edgefuse.field.sources.capture import STALLED
@@ -73,10 +72,8 @@ class Site:
             self._open_visit(is_continued=True)
 
     def _use(self, runtime: Runtime) -> None:
-        config = runtime.artifact.config
         self.runtime = runtime
-        self.reader = MessageReader(config)
-        self.roles = Roles(config, self.spec, runtime.task)
+        self.roles = Roles(runtime.artifact.config, self.spec, runtime.task)
         self.readings.use(runtime, self.roles)
         for name, camera in self._cameras.items():
             camera.longest_reuse_s = self.roles.longest_reuse_s(name) if self.reuses else 0
@@ -247,7 +244,7 @@ class Site:
             self._decide_and_record(is_due)
         self._check_who_is_left()
 
-    def answer(self, task: str | None, ref: str | None = None) -> None:
+    def answer(self, task: str | None, ref: str | None) -> None:
         """Give a request a record of its own, on the newest frames."""
         self.recorder.record(self.runtime, self._decide(task, ref=ref), {})
         self.readings.standing = None
@@ -260,13 +257,11 @@ class Site:
         readings, cameras = self.readings, self._with_new_frame()
         is_restated = readings.is_restated and not cameras
         reused = [name for name in cameras if cameras[name].is_unchanged()]
-        if reused and readings.would_repeat(reused):
-            self._repeat()
-            return
         candidate = self._decide(reused=reused)
-        may_repeat = readings.standing if reused or not is_due else None
-        if may_repeat and _outcome(candidate.decision) == _outcome(may_repeat):
-            self._repeat()
+        last = readings.standing
+        if last and (reused or not is_due) and _outcome(candidate.decision) == _outcome(last):
+            if not self.spec.event:
+                self.recorder.emit_record(last, candidate.time_s, {"reused": True})
             return
         if reused and not _actions(candidate.decision) <= self._acted:
             candidate = self._decide()  # only a frame that was run may cause an action
@@ -276,12 +271,6 @@ class Site:
         else:
             self._acted = _actions(candidate.decision)
             self.recorder.record(self.runtime, candidate, {"restated": True} if is_restated else {})
-
-    def _repeat(self) -> None:
-        """Pass on the standing decision again. A visit has no use for it."""
-        self._decided_s = self.clock()
-        if (decision := self.readings.standing) and not self.spec.event:
-            self.recorder.emit_record(decision, self.record_clock(), {"reused": True})
 
     def _decide(
         self, task: str | None = None, reused: Collection[str] = (), ref: str | None = None
@@ -295,7 +284,7 @@ class Site:
             self.readings.take(name, lambda seen=seen: seen, age_s, self.roles.max_age_s(name))
             self.readings.media[name] = kept
         self._decided_s = self.clock()
-        candidate = self.readings.decide(task, ref, self.record_clock())
+        candidate = self.readings.decide(task, ref, self.record_clock(), reused)
         for camera in cameras.values():
             camera.note_run((candidate.decision.labels, _actions(candidate.decision)))
         return candidate

@@ -36,7 +36,8 @@ class Sites:
 
     def find(self, name: str | None) -> Site:
         """Return the site that a message names; for none, the only one that is listed."""
-        listed, named = self.listed, self._named
+        listed = self.listed
+        named = self._named
         for site in listed:
             if site.name == name or (len(listed) == 1 and not name):
                 return site
@@ -44,7 +45,8 @@ class Sites:
         if not name or first.spec.sources:
             valid = choices(name, [site.name for site in listed if site.name])
             raise DataError(f"name a site of the sources file, or the one of --site. {valid}")
-        site = named[name] = named.pop(name) if name in named else self._make(name, SiteSpec())
+        site = named.pop(name) if name in named else self._make(name, SiteSpec())
+        named[name] = site  # at the end, as the one last heard from
         site.readings.common = self.common[0].readings
         site.named_s = site.clock()
         if not first.name:  # while only one is named, the other messages are from that site

@@ -11,10 +11,9 @@ from typing import Any, Literal
 
 from edgefuse.config.loading import read_yaml
 from edgefuse.config.schema import from_plain
-from edgefuse.config.spec import Config
 from edgefuse.data.messages import MessageReader
 from edgefuse.errors import ConfigError, DataError, ReadingError, choices, without_addresses
-from edgefuse.limits import MAX_SOURCES
+from edgefuse.limits import MAX_MASKS, MAX_SOURCES
 from edgefuse.runtime import Runtime
 
 _KEYS = {  # each kind of source, and the other keys that it takes
@@ -117,7 +116,7 @@ class EventSpec:
 
 @dataclass
 class SiteSpec:
-    """The sensors of one place."""
+    """The sensors of one site."""
 
     sources: dict[str, SourceSpec] = field(default_factory=dict)
     event: EventSpec | None = None
@@ -141,10 +140,9 @@ class SiteSpec:
 
 
 @dataclass
-class _File:
-    sources: dict[str, SourceSpec] = field(default_factory=dict)
-    event: EventSpec | None = None
-    task: str = ""
+class _File(SiteSpec):
+    """The whole file: either one site, or several under `sites`."""
+
     sites: dict[str, SiteSpec] = field(default_factory=dict)
 
 
@@ -160,11 +158,13 @@ def load_sources(
             "--sources takes a YAML file. For one address, use --source NAME=ADDRESS."
         )
     try:
-        file = _File() if path is None else from_plain(_File, _whole(read_yaml(Path(path))))
+        plain = {} if path is None else read_yaml(Path(path))
+        _refuse_cut_address(plain)
+        file = from_plain(_File, plain)
         if file.sites and (file.sources or file.event or file.task):
             raise ConfigError("with `sites`, put `sources`, `event` and `task` under each site.")
         folder = Path(path or ".").absolute().parent
-        sites = file.sites or {"": SiteSpec(file.sources, file.event, file.task)}
+        sites: dict[str, SiteSpec] = file.sites or {"": file}
         if sum(len(site.sources) for site in sites.values()) > MAX_SOURCES:
             raise ConfigError(f"it is over the limit of {MAX_SOURCES} sources.")
         replaced = _given(runtime, given)
@@ -199,7 +199,10 @@ def check_readings(runtime: Runtime, sites: dict[str, SiteSpec]) -> None:
                     + choices(name, (*config.readings, *config.checks))
                 )
             if source.value is not None:
-                _check_value(config, name, source.value, key)
+                try:
+                    MessageReader(config).read({name: source.value})
+                except DataError as error:
+                    raise ConfigError(f"{key}.value: {error}") from None
             if name in config.quality_keys and source.is_state:
                 raise ConfigError(f"{key}: a quality lasts only until its reading is replaced.")
             if (name in names or source.audio) and (wanted := _MEDIA.get(source.kind)):
@@ -223,21 +226,13 @@ def check_readings(runtime: Runtime, sites: dict[str, SiteSpec]) -> None:
         )
 
 
-def _check_value(config: Config, name: str, value: Any, key: str) -> None:
-    try:
-        MessageReader(config).read({name: value})
-    except DataError as error:
-        raise ConfigError(f"{key}.value: {error}") from None
-
-
-def _whole(data: Any) -> Any:
+def _refuse_cut_address(data: Any) -> None:
     """Refuse an address that YAML has cut at its commas: errors would name the pieces as keys."""
     if isinstance(data, dict):
         if None in data.values() and any("://" in x for x in data.values() if isinstance(x, str)):
             raise ConfigError("a key beside an address has no value. Put the address in quotes.")
         for value in data.values():
-            _whole(value)
-    return data
+            _refuse_cut_address(value)
 
 
 def _given(runtime: Runtime, given: Sequence[str]) -> dict[str, SourceSpec]:
@@ -296,6 +291,8 @@ def _checked(source: SourceSpec, folder: Path, key: str) -> SourceSpec:
 def _check_view(source: SourceSpec, key: str) -> None:
     if source.rotate not in (0, 90, 180, 270):
         raise ConfigError(f"{key}.rotate: must be 90, 180 or 270; found {source.rotate}.")
+    if len(source.mask) > MAX_MASKS:
+        raise ConfigError(f"{key}.mask: it is over the limit of {MAX_MASKS} rectangles.")
     rectangles = {"region": source.region} | {f"mask[{i}]": x for i, x in enumerate(source.mask)}
     for name, x in rectangles.items():
         if len(x) != 4 or not (0 <= x[0] < x[2] <= 1 and 0 <= x[1] < x[3] <= 1):

@@ -5,8 +5,8 @@ const percent = (share) =>
   share > 0.995 && share < 1 ? ">99%" : share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`;
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const SHOWN_NEXT = 5, POLL_MS = 3000, TIMEOUT_MS = 60_000;
-const LOOK_MS = 500; // a press that comes sooner was meant for what was on show before
+const SHOWN_NEXT = 5, POLL_MS = 3000, TIMEOUT_MS = 60_000, TYPING_MS = 250;
+const NOTICE_MS = 500; // a press that comes sooner was meant for what was on show before
 const KINDS = { ask: "Question", "spot check": "Spot check", act: "Action" };
 
 let question = null; // the decision on show, with the version of its answer that was seen
@@ -55,7 +55,7 @@ async function alone(change, ifFailed = "") {
   isBusy = true;
   showControls();
   await change().catch((error) => say(ifFailed + error.message, true));
-  await sleep(LOOK_MS);
+  await sleep(NOTICE_MS);
   isBusy = false;
   showControls();
 }
@@ -161,7 +161,7 @@ function showQuestion() {
   $("kind").textContent = `${KINDS[action] ?? "Decision"} ${id}`;
   $("ref").textContent = question.ref;
   $("when").textContent = when(question);
-  $("place").textContent = question.place;
+  $("scope").textContent = question.scope;
   const subject = question.media.some((one) => one.box?.length) ? "is in the box" : "was it";
   $("prompt").textContent = multi_label ? "Which are true? Mark them all." : `${question.offers_nobody ? "Who" : "What"} ${subject}?`;
   const reasons = { act: `It acted on ${question.said}.`, "spot check": "It was sure. This one was picked at random." };
@@ -201,7 +201,7 @@ async function showMedia(id, media) {
   if (!media.length) figures.push(element("p", { className: "note" }, notKept));
   $("media").replaceChildren(...figures);
   await Promise.all(media.map((one, i) => loadFigure(figures[i], id, one)));
-  await sleep(LOOK_MS);
+  await sleep(NOTICE_MS);
   isSeen ||= figures[0].isConnected;
   showControls();
 }
@@ -377,7 +377,12 @@ function turnTo(page) {
 }
 $("older").onclick = () => turnTo(recentPage + 1);
 $("newer").onclick = () => turnTo(Math.max(recentPage - 1, 0));
-$("filter").oninput = () => turnTo(0);
+// A search reads the whole log, so it waits for a pause in the typing.
+let searchTimer;
+$("filter").oninput = () => {
+  clearTimeout(searchTimer);
+  searchTimer = setTimeout(turnTo, TYPING_MS, 0);
+};
 $("filter").onsubmit = (event) => event.preventDefault();
 
 $("login").onsubmit = (event) => {
