@@ -14,6 +14,7 @@ from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.data.dataset import listed
 from edgefuse.fitting.estimator.fuse import FusionFit
 from edgefuse.fitting.face_value import has_face_value
+from edgefuse.fitting.health import rounded
 from edgefuse.fitting.held_out import HeldOut
 from edgefuse.fitting.prior import enrichment
 from edgefuse.fitting.rows import Rows
@@ -61,9 +62,10 @@ def warnings_about(
     """Return warnings about rows that are too few, lack a class, or seem not to be held out."""
     warnings = []
     if len(rows) < _ENOUGH_ROWS:
+        cap_percent = 100 * fit.fuser.cap
         warnings.append(
             f"Only {len(rows)} labelled rows, which is too few to trust: the calibration is rough "
-            f"and confidence is capped at {fit.fuser.cap:.1%}. Aim for "
+            f"and confidence is capped at {rounded(cap_percent, 100 - cap_percent)}%. Aim for "
             f"{max(300, min(30 * len(config.classes), 3000))} or more."
         )
     if missing := _missing_classes(config, rows, fit):
@@ -117,11 +119,12 @@ def _signal_problem(
     if x is None or not own:
         return "is missing on every fit row, so it carries no weight."
     if sameness := _never_varies(spec, own, x):
-        remedy = (
-            "Check how its input is scaled, in `input: {mean, std}`, and its `output`"
-            if spec.model
-            else "Check its sensor, and how the input of the model behind it is scaled"
-        )
+        if spec.context:  # such as the site or the week, which may well have stayed the same
+            remedy = "Add rows from other sites or times, to show what a change in it means"
+        elif spec.model:
+            remedy = "Check how its input is scaled, in `input: {mean, std}`, and its `output`"
+        else:
+            remedy = "Check its sensor, and how the input of the model behind it is scaled"
         return f"{sameness} on every fit row. {remedy}."
     if has_few_rows and len(rows) >= _ENOUGH_ROWS:
         return f"has only {len(own)} labelled rows, so its calibration is rough."

@@ -1,10 +1,10 @@
-"""What `fit` says about a signal when nearly all rows are of one class."""
+"""What `fit` warns of, and what it must not."""
 
 import numpy as np
 import pytest
 
 import edgefuse
-from tests.helpers import one_signal
+from tests.helpers import one_signal, problem
 
 
 def warnings_on(n_defects, gap, lean=0.0, seed=0, n_rows=6000, n_missed=0):
@@ -34,3 +34,18 @@ def test_a_model_that_misses_half_of_rare_defects_does_not_seem_trained_on_them(
 def test_luck_on_a_few_defects_is_not_taken_for_a_reversed_model():
     found = [warnings_on(3, gap=0.1, seed=seed, n_rows=600) for seed in range(30)]
     assert not any("worse than chance" in warnings for warnings in found)
+
+
+def test_context_that_never_changed_is_not_blamed_on_its_sensor():
+    config, data = problem(300, 1)
+    config["signals"]["week"] = {"kind": "category", "context": True}
+    (warning,) = edgefuse.fit(config, data | {"week": ["18"] * 300}).report.warnings
+    assert "Add rows from other sites or times" in warning
+
+
+def test_a_cap_near_certainty_is_shown_with_enough_digits():
+    rng = np.random.default_rng(0)
+    labels = rng.random((50, 100)) < 0.1
+    config = one_signal("logits", [f"c{k}" for k in range(100)]) | {"multi_label": True}
+    data = {"x": 2 * labels + rng.normal(size=labels.shape), "label": labels}
+    assert "capped at 99.98%" in edgefuse.fit(config, data).report.warnings[0]
