@@ -10,7 +10,13 @@ from typing import Any
 import yaml
 
 from edgefuse.config.checks import check_config, check_thresholds
-from edgefuse.config.label_files import KNOWN_LABELS, numbered_apart, parse_labels
+from edgefuse.config.label_files import (
+    KNOWN_LABELS,
+    names_in,
+    numbered_apart,
+    parse_labels,
+    parse_literal,
+)
 from edgefuse.config.schema import from_plain
 from edgefuse.config.spec import Config
 from edgefuse.errors import ConfigError
@@ -73,11 +79,15 @@ def read_label_file(path: Path, key: str) -> tuple[str, ...]:
     if path.name in KNOWN_LABELS and not path.exists():
         return KNOWN_LABELS[path.name]
     try:
-        names = parse_labels(_read(path).decode("utf-8-sig"))
+        text = _read(path).decode("utf-8-sig")
     except (ConfigError, UnicodeDecodeError) as error:
         raise ConfigError(f"{key}: give a list, or a UTF-8 text file of names; {error}") from None
+    names = names_in(parse_literal(text)) if path.suffix == ".json" else parse_labels(text)
     if not names:
-        raise ConfigError(f"{key}: {path.name} is empty. Put one name on each line.")
+        raise ConfigError(
+            f"{key}: {path.name} is empty, or is no list of names. Put one name on each line, or "
+            'in a .json file write ["cat", "dog"] or {"0": "cat", "1": "dog"}.'
+        )
     return numbered_apart(names) if key == "classes" else names
 
 

@@ -67,9 +67,10 @@ def is_pil_image(reading: Any) -> bool:
 def open_image(source: Any, needs: Needs | None = None) -> tuple[Any, tuple[int, int]]:
     """Return a loaded PIL image, upright, and its height and width at full scale."""
     pillow = import_extra("PIL.Image", "media")
-    data = b"" if is_pil_image(source) else read_bytes(source)
+    is_open = is_pil_image(source)
+    data = b"" if is_open else read_bytes(source)
     try:
-        image = source if is_pil_image(source) else pillow.open(io.BytesIO(data), formats=_FORMATS)
+        image = source if is_open else pillow.open(io.BytesIO(data), formats=_FORMATS)
         width, height = image.size
         _check_pixels(height, width)
         orientation = image.getexif().get(_ORIENTATION, 1)

@@ -122,3 +122,13 @@ def test_classes_that_a_model_cannot_tell_apart_share_a_label():
     }
     decision = edgefuse.load(edgefuse.fit(config)).decide({"x": [0.8, 0.2]})
     assert decision.probabilities == pytest.approx([0.4, 0.4, 0.2], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"0": "cat",\n"1": null}', '{"id2label":\n{"0": "cat"}}', '// exported\n["cat", "dog"]'],
+)
+def test_json_that_is_no_list_of_names_is_not_read_as_lines(tmp_path, text):
+    (tmp_path / "names.json").write_text(text)
+    with pytest.raises(edgefuse.ConfigError, match="no list of names"):
+        edgefuse.fit({"classes": tmp_path / "names.json", "signals": {"x": "logits"}})
