@@ -21,8 +21,18 @@ from edgefuse.config.spec import (
 from edgefuse.errors import ConfigError, choices
 from edgefuse.limits import MAX_CLASSES, MAX_SAMPLE_RATE_HZ, MAX_SIGNALS
 
-_MODEL_KEYS = ("inputs", "constants", "state", "keep_state", "output", "place", "threads")
-_MEDIA_KEYS = ("format", "crop", "window")
+_MODEL_KEYS = (
+    "inputs",
+    "constants",
+    "state",
+    "keep_state",
+    "output",
+    "place",
+    "threads",
+    "format",
+    "crop",
+    "window",
+)
 _NO_SCALING = (InputSpec(), InputSpec((0.0,), (1.0,), "rgb", resize="stretch"))
 _KIND_KEYS = sorted({key for traits in KINDS.values() for key in traits.keys})
 MAX_THREADS = 256
@@ -85,11 +95,11 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             kinds = ", ".join(kind for kind, traits in KINDS.items() if option in traits.keys)
             raise ConfigError(f"{key}.{option}: applies only to the kinds {kinds}.")
     if signal.model is None:
+        needs_model = "applies only to a signal that has a `model`"
+        _need(signal.input in _NO_SCALING, f"{key}.input", needs_model)
         plain = SignalSpec(signal.kind)
-        for option in ("input", *_MODEL_KEYS, *_MEDIA_KEYS):
-            unset = _NO_SCALING if option == "input" else [getattr(plain, option)]
-            ok = getattr(signal, option) in unset
-            _need(ok, f"{key}.{option}", "applies only to a signal that has a `model`")
+        for option in _MODEL_KEYS:
+            _need(getattr(signal, option) == getattr(plain, option), f"{key}.{option}", needs_model)
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "inputs by name need a `model`")
     if isinstance(signal.reads, tuple):
         _count(signal.reads, 1, _MAX_LISTED_READINGS, f"{key}.reads")
@@ -178,7 +188,8 @@ def _check_decision(config: Config, rule: DecisionSpec, key: str, classes: Colle
             f"{key}.max_miss: one number needs a normal class, and with `multi_label` or `unknown` "
             "there is none. Give a limit for each class, as in {CLASS: 0.02}."
         )
-    _known(filter(None, [rule.normal]), classes, f"{key}.normal")
+    if rule.normal:
+        _known([rule.normal], classes, f"{key}.normal")
     _within(rule.spot_check, 0, 1, f"{key}.spot_check")
     _count(rule.checks, 0, MAX_SIGNALS, f"{key}.checks")
     for name in rule.checks:

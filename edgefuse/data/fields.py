@@ -79,12 +79,14 @@ class NameIndex:
         self._key = key
         self._by_key: dict[str, str | None] = {}
         for name in self._exact:
-            self._by_key[key(name)] = None if key(name) in self._by_key else name
+            plain = key(name)
+            self._by_key[plain] = None if plain in self._by_key else name
 
     def find(self, text: str) -> str | None:
         if text in self._exact:
             return text
-        return text.strip() if text.strip() in self._exact else self._by_key.get(self._key(text))
+        text = text.strip()
+        return text if text in self._exact else self._by_key.get(self._key(text))
 
 
 class Match(NamedTuple):
@@ -142,8 +144,8 @@ class Fields:
         pieces = column.split(".", self._most_dots + 1)
         for cut in range(len(pieces) - 1, 0, -1):
             name = self._names.find(".".join(pieces[:cut]))
-            if name and (self.by_name[name].is_numeric or self.by_name[name].classes):
-                return Match(self.by_name[name], ".".join(pieces[cut:]))
+            if name and ((field := self.by_name[name]).is_numeric or field.classes):
+                return Match(field, ".".join(pieces[cut:]))
         return None
 
     def named_in(self, columns: Iterable[str]) -> set[str]:

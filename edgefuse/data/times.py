@@ -16,6 +16,7 @@ from edgefuse.data.dataset import Conventions, Dataset
 from edgefuse.errors import DataError
 
 _EPOCH = datetime(1970, 1, 1)
+_SECOND = np.timedelta64(1, "s")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?(?!\d)")
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d+)")
 _OTHER_UNITS = {
@@ -30,7 +31,7 @@ def read_times(column: Column, conventions: Conventions) -> np.ndarray:
     """Return seconds, NaN where empty; shape (rows,). A date with no zone counts as UTC."""
     column = single_values(column)
     if isinstance(column, np.ndarray) and (kind := column.dtype.kind) in "Mm":
-        return (column.astype(f"{kind}8[us]").astype("m8[us]")) / np.timedelta64(1, "s")
+        return column.astype(f"{kind}8[us]").astype("m8[us]") / _SECOND
     if (seconds := cells.plain_numbers(column, conventions)) is not None and seconds.ndim == 1:
         return seconds.astype(np.float64, copy=False)
     if conventions.day_first is None:
@@ -56,10 +57,8 @@ def refuse_unclear_times(data: Dataset) -> None:
 
 def read_time(cell: Any, conventions: Conventions) -> float:
     """Return one time in seconds, or NaN."""
-    if isinstance(cell, timedelta):
-        return cell.total_seconds()
-    if isinstance(cell, np.timedelta64):
-        return float(cell / np.timedelta64(1, "s"))
+    if isinstance(cell, timedelta | np.timedelta64):
+        return float(np.timedelta64(cell) / _SECOND)
     if not isinstance(cell, str | date | np.datetime64 | bytes):
         return cells.number(cell, conventions)
     with suppress(ValueError):

@@ -42,7 +42,8 @@ class Port:
     def description(self) -> dict[str, Any]:
         """Return what a caller needs to know of it, for the graph's metadata."""
         spec = self.signal.spec
-        columns = {"columns": spec.labels or spec.classes} if spec.labels or spec.classes else {}
+        names = spec.labels or spec.classes
+        columns = {"columns": names} if names else {}
         return {"kind": spec.kind, "width": self.widths[0], **columns}
 
     def drawn(self, rng: np.random.Generator, n_rows: int) -> np.ndarray:

@@ -29,15 +29,16 @@ def fit_to(
     full_height, full_width = pixels.shape[:2]
     left, right = _span(region[0], region[2], full_width)
     top, bottom = _span(region[1], region[3], full_height)
-    height, width = canvas.height or bottom - top, canvas.width or right - left
-    scales = width / (right - left), height / (bottom - top)
+    part_height, part_width = bottom - top, right - left
+    height, width = canvas.height or part_height, canvas.width or part_width
+    scales = width / part_width, height / part_height
     inner_height, inner_width = height, width
     if canvas.resize == "crop":
         left, right = _centred(left, right, width / max(scales))
         top, bottom = _centred(top, bottom, height / max(scales))
     elif canvas.resize == "letterbox":
-        inner_width = max(1, round((right - left) * min(scales)))
-        inner_height = max(1, round((bottom - top) * min(scales)))
+        inner_width = max(1, round(part_width * min(scales)))
+        inner_height = max(1, round(part_height * min(scales)))
         if stride:
             height = inner_height + (height - inner_height) % stride
             width = inner_width + (width - inner_width) % stride

@@ -20,7 +20,7 @@ _ALIKE = 0.1  # a channel that differs from the mix by at most this share of its
 _SILENT_PEAK = 0.005  # an input with nothing plugged in, which would only dilute a softmax
 _STREAM_STARTS = {"FLAC": b'fLaC\0\0\0"', "OGG": b"OggS\0\2"}  # a file has one of these
 _MP3_FRAME = re.compile(b"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # at least every 1,441 bytes
-_MP3_LENGTH_TAG = re.compile(b"(Xing|Info)\0\0\0")  # without it, the length is an estimate
+_MP3_LENGTH_TAG = re.compile(b"(Xing|Info)\0\0\0[\1-\x0f]")  # or else the length is a guess
 _MP3_SLACK_SAMPLES = 2 * 1152  # encoders differ on whether the first and last frames count
 
 
@@ -91,7 +91,8 @@ class Sound:
         if (samples := self._resampled.get((rate_hz, channels))) is None:
             samples = self.samples
             if samples.shape[1] != channels:
-                samples = samples @ np.full((samples.shape[1], 1), 1 / samples.shape[1], np.float32)
+                n_given = samples.shape[1]
+                samples = samples @ np.full((n_given, 1), 1 / n_given, np.float32)
             if rate_hz and self.rate_hz not in (None, rate_hz):
                 _check_length(samples.size * rate_hz / self.rate_hz)
                 samples = import_extra("soxr", "media").resample(samples, self.rate_hz, rate_hz)

@@ -41,14 +41,15 @@ class Detections:
 
     def candidates(self, min_score: float) -> np.ndarray:
         """Return (n, 6), best first: corners from 0 to 1 across the input, score, label."""
-        columns = np.flatnonzero(self.best >= min_score)
-        rows, found = np.nonzero(self.scores[:, columns] >= min_score)
-        scores = self.scores[rows, columns[found]]
+        present = np.flatnonzero(self.best >= min_score)  # usually few, which saves time
+        rows, columns = np.nonzero(self.scores[:, present] >= min_score)
+        labels = present[columns]
+        scores = self.scores[rows, labels]
         order = np.argsort(-scores, kind="stable")[:_MOST_CANDIDATES]
         corners = self.corners[rows[order]]
         if np.abs(corners).max(initial=0) > _LARGEST_RELATIVE:
             corners = corners / (self.size[::-1] * 2)
-        boxes = np.column_stack([corners, scores[order].clip(max=1), columns[found[order]]])
+        boxes = np.column_stack([corners, scores[order].clip(max=1), labels[order]])
         return boxes[np.isfinite(boxes).all(axis=1)].astype(np.float32)
 
 
@@ -106,7 +107,7 @@ def ssd(arrays: Arrays, n_labels: int, size: Size) -> Scored:
 def yolov5(arrays: Arrays, n_labels: int, size: Size) -> Scored:
     """Rows of cx cy w h, objectness, and a score for each label."""
     table = _matrix(*arrays)
-    table = table[~(table[:, 4] < _LEAST_OBJECTNESS)]
+    table = table[~(table[:, 4] < _LEAST_OBJECTNESS)]  # NaN is kept, to be noticed
     return table[:, 5 : 5 + n_labels] * table[:, 4:5], _from_centres(table)
 
 

@@ -56,6 +56,10 @@ class Tensor:
         return self.dtype.startswith(("float", "int", "uint", "bool"))
 
     @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
     def is_label(self) -> bool:
         """Whether it holds text or whole numbers that stand for no real ones."""
         return not (self.scale or self.dtype.startswith(("float", "map")))

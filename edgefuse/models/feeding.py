@@ -112,7 +112,7 @@ class Feeder:
         column = columns.get(name, ())
         arrays = []
         for row in np.linspace(0, len(column) - 1, min(count, len(column))).astype(int):
-            with suppress(ValueError, ReadingError, UnusableReading):  # a run says what is wrong
+            with suppress(ReadingError, UnusableReading):  # a run says what is wrong
                 found = self.decode({name: column[row]}, {})[name]
                 (windows, *_), _ = self._parts(name, found, WHOLE)
                 middle = preparer.to_array(windows[len(windows) // 2])

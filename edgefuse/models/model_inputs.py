@@ -106,7 +106,7 @@ def _sample_bits(spec: InputSpec, tensor: Tensor, sample: _FitSample) -> int | N
         is_unit = all("float" in dtype for dtype in sample.dtypes) and sample.largest <= 1
     else:
         is_unit = not (spec.mean or spec.std or spec.quantised)
-    return FLOAT_BITS if is_unit and tensor.dtype.startswith("float") else None
+    return FLOAT_BITS if is_unit and tensor.is_float else None
 
 
 def _for_pictures(

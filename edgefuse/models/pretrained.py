@@ -207,7 +207,7 @@ def _with_nan_rows(spec: SignalSpec, model: Model, engine: Engine, columns: Colu
         if column is None or preparer.spec.takes_nan is not None or preparer.spec.media:
             return spec
         if column.dtype.kind == "f":
-            if not preparer.tensor.dtype.startswith("float"):
+            if not preparer.tensor.is_float:
                 return spec  # a quantised input has no way to hold NaN
             share = np.isnan(column).mean(axis=tuple(range(1, column.ndim)))
             gaps.update(np.flatnonzero(share % 1))  # partly NaN, but not all

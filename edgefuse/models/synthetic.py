@@ -32,7 +32,7 @@ def recipe_for(preparer: Preparer, open_size: int) -> Recipe:
     shape = [next(given, open_size) if size is None else size for size in declared]
     tensor = preparer.tensor
     ends = np.array([0.0, 1.0])
-    if not tensor.dtype.startswith("float"):
+    if not tensor.is_float:
         # Wide integers are usually indexes, and only the first few are sure to exist.
         if np.dtype(tensor.dtype).itemsize <= 2:
             ends = np.array(integer_range(tensor.dtype))

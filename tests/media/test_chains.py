@@ -145,3 +145,10 @@ def test_fit_warns_of_a_gallery_picture_left_out_or_under_two_names(chain, tmp_p
         edgefuse.fit(config_of(face=face))
     left_out, same = (str(warning.message) for warning in caught)
     assert "nobody.png" in left_out and "'blue' and 'green' have an example" in same
+
+
+def test_a_crops_back_end_is_checked_with_the_config():
+    crop = {"model": "detector.onnx", "place": "tpu"}
+    signal = {"kind": "logits", "model": "m.onnx", "crop": crop}
+    with refused("ConfigError", "signals.x.crop.place: unknown back end 'tpu'"):
+        edgefuse.fit({"classes": ["a", "b"], "signals": {"x": signal}})

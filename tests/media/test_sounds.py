@@ -207,7 +207,8 @@ def test_a_file_that_never_gave_its_length_is_not_taken_for_cut():
     assert len(Sound.read(ogg[: ogg.rindex(b"OggS")]).samples) > 4 * 44100
     # Its first frames are small, so the decoder's estimate of its length is far too high.
     mp3 = without_its_header(saved(np.r_[np.zeros(44100), noise], 44100, "MP3"))
-    assert len(Sound.read(mp3).samples) >= 6 * 44100
+    title = b"ID3\4\0\0\0\0\0\x20TIT2\0\0\0\5\0\0\3Info" + bytes(17)  # not the tag of that name
+    assert len(Sound.read(title + mp3).samples) >= 6 * 44100
 
 
 @pytest.fixture
