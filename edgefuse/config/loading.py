@@ -114,7 +114,7 @@ def _plain(node: yaml.Node, depth: int, budget: list[int], in_list: bool = False
     """Return a node as dicts, lists and text. `budget[0]` is how many more values may be made."""
     budget[0] -= 1
     if depth > MAX_NESTING or budget[0] < 0:
-        raise ConfigError("its aliases (*name) expand to too many values; write the values out.")
+        raise ConfigError("its aliases expand to too many values; write the values out.")
     if isinstance(node, yaml.ScalarNode):
         is_null = not node.style and not in_list and node.value in ("", "~", "null")
         return None if is_null else node.value

@@ -46,9 +46,9 @@ def read_data(
     fields = Fields.of(config, learns)
     wider = replace(config, classes=config.classes + others)
     data = to_dataset(read_table(source, fields), fields, wider, labelled)
-    # A program's live arrays may hold its uptime, which passes through the range of day numbers.
-    if config.has_history and not (live and isinstance(source, Mapping)):
-        refuse_unclear_times(data)
+    # A program's own arrays may hold its uptime, which passes through the range of days.
+    if not (isinstance(source, Mapping) and (live or not (labelled or config.has_history))):
+        refuse_unclear_times(data, config.has_history)
     return data
 
 

@@ -40,7 +40,7 @@ def read_stream(
             chunk = chunk.cut(header.index + 1)
             for block in _blocks(chunk, parser, config) if config.has_history else ():
                 if isinstance(block, Dataset):  # a saved sheet comes in one piece
-                    refuse_unclear_times(block)
+                    refuse_unclear_times(block, needs_seconds=True)
         elif parser is None and any(map(is_json, chunk.lines)):
             parser = JsonLines(SOURCE, fields, conventions)
         arrived: list[Arrival] = []

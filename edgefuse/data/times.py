@@ -40,18 +40,17 @@ def read_times(column: Column, conventions: Conventions) -> np.ndarray:
     return np.array(each(column, lambda cell: read_time(cell, conventions)), np.float64)
 
 
-def refuse_unclear_times(data: Dataset) -> None:
-    """Refuse times that all lie in the range that today's dates have in another unit.
+def refuse_unclear_times(data: Dataset, needs_seconds: bool) -> None:
+    """Refuse times that all lie where another unit puts these years' dates.
 
-    It is for a config with `history`, which would fade at the wrong rate. Others go by the order.
+    Unless it `needs_seconds`, only their order counts, and only day numbers are refused.
     """
     times = np.zeros(0) if data.time is None else data.time[~np.isnan(data.time)]
-    for unit, (least, most) in _OTHER_UNITS.items():
+    for unit, (least, most) in list(_OTHER_UNITS.items())[: None if needs_seconds else 1]:
         if len(times) > 1 and least <= times.min() and times.max() <= most:
             raise DataError(
-                f"{data.source}, column 'time': these could be seconds, or {unit}, and `history` "
-                "needs to know which. Write them as dates, as in 2024-03-31 14:05:00; if they are "
-                "seconds, count them from 0."
+                f"{data.source}, column 'time': these could be seconds, or {unit}. Write them as "
+                "dates, as in 2024-03-31 14:05:00; if they are seconds, count them from 0."
             )
 
 

@@ -172,8 +172,9 @@ def test_a_batch_gives_a_frame_on_the_same_index(multi_label):
 
 
 @pytest.mark.parametrize("step", [1, 1 / 24])
-def test_history_never_takes_day_numbers_for_seconds(step, tmp_path):
-    config = {"classes": ["a", "b", "c"], "signals": {"temp": "value", "past": "history"}}
+@pytest.mark.parametrize("signals", [{}, {"past": "history"}])
+def test_day_numbers_are_never_taken_for_seconds(step, signals, tmp_path):
+    config = {"classes": ["a", "b", "c"], "signals": {"temp": "value"} | signals}
     frame = TABLE.assign(label=LABELS, time=np.arange(300) * step)
     artifact, days = edgefuse.fit(config, frame), frame.assign(time=frame.time + 45382)
     days.to_csv(tmp_path / "a.csv", index=False)
@@ -182,24 +183,11 @@ def test_history_never_takes_day_numbers_for_seconds(step, tmp_path):
             edgefuse.load(artifact).decide_batch(source)
     with pytest.raises(edgefuse.DataError, match="day numbers"):
         edgefuse.fit(config, dict(days))
-    with pytest.raises(edgefuse.DataError, match="day numbers"):
-        next(read_stream(io.BytesIO(days.to_csv().encode()), artifact.config))
+    if signals:
+        with pytest.raises(edgefuse.DataError, match="day numbers"):
+            next(read_stream(io.BytesIO(days.to_csv().encode()), artifact.config))
     uptime = {"temp": [0.0, 1.0], "time": [45382.0, 45383.0]}
     assert len(edgefuse.load(artifact).decide_batch(uptime, live=True)) == 2
-
-
-@pytest.mark.parametrize(("start", "step"), [(11 * 3600, 10), (45382, 1 / 24)])
-def test_without_history_only_the_order_of_times_counts(start, step, tmp_path):
-    config = {"classes": ["a", "b", "c"], "signals": {"temp": "value", "vib": "value"}}
-    order = np.random.default_rng(0).permutation(300)
-    from_zero = TABLE.assign(label=LABELS, time=order)
-    from_zero.assign(time=start + order * step).to_csv(tmp_path / "a.csv", index=False)
-    expected, found = (
-        edgefuse.load(edgefuse.fit(config, rows)).decide_batch(rows)
-        for rows in (from_zero, tmp_path / "a.csv")
-    )
-    np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-5)
-    assert found.actions.tolist() == expected.actions.tolist()
 
 
 @pytest.mark.parametrize(("start", "unit"), [(20240301, "20240331"), (1.7e12, "milliseconds")])
