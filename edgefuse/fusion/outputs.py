@@ -80,11 +80,8 @@ class Outputs:
         else:
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows
             n_rows, pick = len(rows), methodcaller("take", rows, 0)
-        values = [None if x is None else pick(x) for x in self.values]
-        quality = None if self.quality is None else pick(self.quality)
-        odd = None if self.odd is None else pick(self.odd)
-        digests = None if self.digests is None else pick(self.digests)
-        crops = None if self.crops is None else pick(self.crops)
+        tables = *self.values, self.quality, self.odd, self.digests, self.crops
+        *values, quality, odd, digests, crops = [None if x is None else pick(x) for x in tables]
         return Outputs(values, n_rows, quality, odd, digests, crops)
 
     def select(self, signals: list[int]) -> Outputs:

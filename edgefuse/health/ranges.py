@@ -150,11 +150,12 @@ def is_flat(x: np.ndarray, only_dead: bool) -> np.ndarray:
     gauge = gauge_for(x.shape[1:])
     n = gauge.n_channels
     is_pixels = x.dtype == np.uint8
+    sample = x[gauge.sample]
     with np.errstate(all="ignore"):
-        measures = gauge.measure(x[gauge.sample].astype(np.float32))
+        measures = gauge.measure(sample.astype(np.float32))
     flat = (measures[:, -n:].max(axis=1) <= _FLAT_ROUGHNESS * is_pixels) & (n > 0)
     if only_dead:
-        return flat & is_pixels & (x[gauge.sample].reshape(len(x), -1).min(axis=1) < _DEAD_LEVEL)
+        return flat & is_pixels & (sample.reshape(len(x), -1).min(axis=1) < _DEAD_LEVEL)
     return flat
 
 

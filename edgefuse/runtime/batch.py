@@ -134,12 +134,12 @@ class Batch:
     @cached_property
     def actions(self) -> np.ndarray:
         """Object (rows,): "act", "ask", "block" or "abstain"."""
-        return self.verdict_names[:, 0][self.verdicts]
+        return self.verdict_names[self.verdicts, 0]
 
     @cached_property
     def reasons(self) -> np.ndarray:
         """Object (rows,): why each did not act, or None."""
-        return self.verdict_names[:, 1][self.verdicts]
+        return self.verdict_names[self.verdicts, 1]
 
     @cached_property
     def missing(self) -> dict[str, np.ndarray]:

@@ -94,13 +94,12 @@ class Collector:
 
     def fetch_rows(self, rows: np.ndarray) -> None:
         """Give every signal its outputs on some row indexes."""
-        if len(rows):
+        if self.runnable and len(rows):
             self.fetch(self.runnable, np.sort(rows))
 
     def fetch_all(self) -> Outputs:
         """Run every model on every row that it can use."""
-        if self.runnable:
-            self.fetch(self.runnable, np.arange(self.outputs.n_rows))
+        self.fetch_rows(np.arange(self.outputs.n_rows))
         return self.outputs
 
     def boxes(self) -> FoundBoxes:

@@ -118,7 +118,8 @@ class Latest:
         """Check a reading and keep it, unless one that was taken later is already here."""
         ref = read_column("ref", read_name, ref)
         if name in self._quality_keys:
-            return self._set_quality(name, read_column(name, read_quality, reading), ref)
+            self._set_quality(name, read_column(name, read_quality, reading), ref)
+            return
         if name not in self.names:
             raise unknown_reading(name, (*self._readings, *self._checks))
         if not isinstance(age_s, int | float | np.number) or not age_s >= 0:
@@ -132,7 +133,7 @@ class Latest:
         entry.reading = self._kept(name, entry)
         rival = last and (last.for_ref(ref) if ref else last)
         if rival and rival.taken_s > entry.taken_s and not self._in_order:
-            return None
+            return
         if ref:
             by_ref = entry.by_ref = last.by_ref if last else {}
             by_ref[ref] = entry
@@ -140,7 +141,6 @@ class Latest:
                 by_ref.pop(oldest, None)
             self._newest_ref = ref
         self._entries[name] = entry
-        return None
 
     def forget(self, keep: Collection[str] = ()) -> None:
         """Drop every reading but those named."""

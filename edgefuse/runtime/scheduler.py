@@ -129,9 +129,10 @@ class Scheduler:
         jobs = [self._submit(node, work, start_s) for node in threaded + side_by_side]
         for node in inline:
             if self.is_guarding and node.model is not None:
-                results[node] = self._noted(node, self._submit(node, work, perf_counter()).wait())
+                result = self._submit(node, work, perf_counter()).wait()
             else:
-                results[node] = self._noted(node, work(node))
+                result = work(node)
+            results[node] = self._noted(node, result)
         for job in jobs:
             results[job.node] = self._noted(job.node, job.wait())
 

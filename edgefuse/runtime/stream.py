@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping
 
 import numpy as np
@@ -41,16 +40,15 @@ class Stream:
             if spec.half_life_s is not None
         }
         self._artifact = artifact
-        self._sites: OrderedDict[str, SiteHealth] = OrderedDict()
+        self._sites: dict[str, SiteHealth] = {}
 
     def at(self, site: str) -> SiteHealth:
         with self.lock:
-            if site not in self._sites:
-                self._sites[site] = SiteHealth(self._artifact)
-            self._sites.move_to_end(site)
+            # The dict keeps the sites in the order of their last use.
+            health = self._sites[site] = self._sites.pop(site, None) or SiteHealth(self._artifact)
             if len(self._sites) > _MOST_SITES:
-                self._sites.popitem(last=False)
-            return self._sites[site]
+                del self._sites[next(iter(self._sites))]
+            return health
 
     def inherit_health(self, old: Stream) -> None:
         """Carry on from what another artifact's stream knows of the signals that are unchanged."""
