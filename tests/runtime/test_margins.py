@@ -1,9 +1,10 @@
-"""The tolerances of the screen, the rule and the veto, each on a row that goes wrong without it."""
+"""Tolerances in the screen, the rule and the veto, each on a row that goes wrong without it."""
 
 import numpy as np
 import pytest
 
 import edgefuse
+from edgefuse.fusion.history import History
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.rule import ACT, DOUBTED
 from edgefuse.health.veto import DISCOUNTED, DROPPED
@@ -71,3 +72,10 @@ def test_a_signal_that_is_set_aside_objects_only_strongly_and_for_a_rare_class()
 
 def test_a_suspect_signal_does_not_choose_the_class_that_is_asked_about():
     assert with_doubt(fitted(), DISCOUNTED, (0, 15, 0, 0), (5, 0, 0, 0))[0] == 0
+
+
+def test_history_is_missing_after_ten_half_lives():
+    history = History(fitted().fuser, half_life_s=2, max_age_s=None)
+    sure = np.tile([0.97, 0.01, 0.01, 0.01], (3, 1))
+    evidence = history.follow("", np.array([0.0, 19, 40]), sure, np.ones(3, bool))
+    assert np.isnan(evidence).all(axis=1).tolist() == [True, False, True]
