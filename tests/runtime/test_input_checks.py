@@ -235,7 +235,7 @@ def test_a_frame_that_is_only_kept_has_not_arrived_again(tmp_path, monkeypatch):
     data["other"] = np.random.default_rng(0).normal(size=(80, 2))
     runtime = edgefuse.load(edgefuse.fit(config, data))
     rig = Rig(runtime, monkeypatch=monkeypatch)
-    rig.loop.sites.find("").take("frame", scene(0, 0), max_age_s=1e9)
+    rig.loop.sites.find("").readings.take("frame", scene(0, 0), max_age_s=1e9)
     for i in range(20):
         rig.wait(10)
         assert not rig.say("readings/other", [i / 100, 0])[0]["missing"]
