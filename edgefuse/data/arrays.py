@@ -115,7 +115,8 @@ def _table(source: str, names: list[str], given: Mapping[str, Any], folder: Path
 def _column(values: Any) -> Column:
     """Return an array of plain numbers, text or dates, or else a list of cells."""
     if hasattr(values, "isna") and values.ndim == 1:  # a series marks gaps in several ways
-        if np.asarray(values).dtype.kind not in "biufMm" and (gaps := values.isna()).any():
+        is_plain = np.asarray(values).dtype.kind in "biufMm"
+        if not is_plain and (gaps := values.isna()).any():
             return [None if gap else cell for cell, gap in zip(values, gaps, strict=True)]
     if hasattr(values, "filled"):  # a masked array
         values = values.filled(np.nan) if values.dtype.kind == "f" else values.tolist()
