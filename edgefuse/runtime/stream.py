@@ -44,8 +44,8 @@ class Stream:
 
     def at(self, site: str) -> SiteHealth:
         with self.lock:
-            # The dict keeps the sites in the order of their last use.
-            health = self._sites[site] = self._sites.pop(site, None) or SiteHealth(self._artifact)
+            health = self._sites.pop(site, None) or SiteHealth(self._artifact)
+            self._sites[site] = health  # so that the sites are in the order of their last use
             if len(self._sites) > _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
             return health
