@@ -62,7 +62,7 @@ def _write_csv(log: str, output: str | None) -> None:
             draft.replace(output)
     except OSError as error:
         raise LogError(f"cannot write {output}: {error.strerror}.") from None
-    show.say(f"Wrote {n_rows:,} decisions to {output}.")
+    show.say(f"Wrote {n_rows:,} decision{'' if n_rows == 1 else 's'} to {output}.")
 
 
 def _check_csv_name(output: Path) -> None:

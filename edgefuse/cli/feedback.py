@@ -21,4 +21,4 @@ def command(log: str, file: str) -> None:
 
     outcomes = read_outcomes(sys.stdin.buffer if file == "-" else file, file)
     record_outcomes(log, outcomes)
-    show.say(f"Recorded {len(outcomes):,} outcomes in {log}.")
+    show.say(f"Recorded {len(outcomes):,} outcome{'' if len(outcomes) == 1 else 's'} in {log}.")

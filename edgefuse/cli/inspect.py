@@ -71,7 +71,10 @@ def _show_artifact(artifact: Artifact) -> None:
         if artifact.calibrated
         else "not calibrated"
     )
-    show.say(f"Artifact {artifact.id}, {fitted}; confidence is capped at {artifact.fuser.cap:.2%}.")
+    show.say(
+        f"Artifact {artifact.id}, {fitted}; confidence is capped at "
+        f"{100 * artifact.fuser.cap:.6g}%."
+    )
     several = ", of which any number may be true" if config.multi_label else ""
     show.say(f"{len(config.classes):,} classes{several}: {listed(config.classes)}")
     show_rules(artifact)

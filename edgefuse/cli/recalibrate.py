@@ -33,7 +33,7 @@ def command(artifact: str, data: tuple[str, ...], output: str, site: str, task: 
         ]
         for o in result.outcomes
     ]
-    show.say(f"Wrote {output}, with {sum(o.kept for o in result.outcomes)} new corrections.")
+    show.say(f"Wrote {output}. New corrections: {sum(o.kept for o in result.outcomes)}.")
     show.table(
         TextTable(
             "Before > after, on held-out rows",

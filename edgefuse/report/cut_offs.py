@@ -13,10 +13,11 @@ _MOST_CLAUSES = 24
 
 def cut_off_lines(artifact: Artifact) -> Iterator[str]:
     """Yield a line for each site and task. Classes with the same cut-off share a clause."""
+    never = "never acts on a yes to {}" if artifact.config.multi_label else "never acts on {}"
     for own in artifact.cut_offs():
         names_by_clause = defaultdict(list)
         for name, p in own["act_from"].items():
-            clause = f"acts on {{}} from {100 * p:.5g}%" if p < 1 else "never acts on {}"
+            clause = f"acts on {{}} from {100 * p:.5g}%" if p < 1 else never
             names_by_clause[clause].append(name)
         for name, p in own["ask_from"].items():
             level = f"from {100 * p:.3g}%{' in all' if own['together'] else ''}" if p else "always"

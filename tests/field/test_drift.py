@@ -83,7 +83,7 @@ def test_recalibrating_corrects_only_the_site_that_drifted(fitted, log, tmp_path
     live(fitted, log, data, site="good")
     live(fitted, log, data | {n: 3 * data[n] for n in ("s0", "s1", "s2")}, site="bright")
     assert edgefuse.monitor(log).sites["bright"].drifting
-    assert "1 new corrections" in cli("recalibrate", fitted, log, "-o", tmp_path / "b.efz").stdout
+    assert "New corrections: 1" in cli("recalibrate", fitted, log, "-o", tmp_path / "b.efz").stdout
     test = problem(3000, seed=2)[1]
     bright = test | {n: 3 * test[n] for n in ("s0", "s1", "s2")}
     old, new = edgefuse.load(fitted), edgefuse.load(tmp_path / "b.efz", site="bright")
