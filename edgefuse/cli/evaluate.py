@@ -37,7 +37,11 @@ def command(
     plot: str | None,
     **given: Any,
 ) -> None:
-    """Score an artifact: its limits, its mistakes, broken sensors and calibration."""
+    """Test an artifact on labelled rows.
+
+    It shows whether limits are met, the mistakes, what a broken sensor would do, and calibration.
+    DATA is a labelled file, a folder or an audit log.
+    """
     if title and not report:
         raise click.UsageError("--title is the heading of a report. Give --report FILE.html too.")
     options.keep_inputs([report, plot], artifact, data)

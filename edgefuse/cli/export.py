@@ -24,7 +24,7 @@ _CSV_START = '"id",'.encode("utf-8-sig")
 )
 @click.option("--task", default="", metavar="NAME", help="The task whose rule the graph gets.")
 def command(source: str, output: str | None, site: str, task: str) -> None:
-    """Write an artifact's fusion as an ONNX graph, or an audit log as CSV."""
+    """Write an artifact's fusion as ONNX, or an audit log as CSV."""
     options.keep_inputs([output], source)
     if site or task or zipfile.is_zipfile(source) or str(output).lower().endswith(".onnx"):
         _write_graph(source, output, site, task)

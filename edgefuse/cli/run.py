@@ -36,7 +36,7 @@ _LONGEST_RECORDING_S = 1e8  # a larger time is a date
 def command(
     artifact: str, data: str | None, as_json: bool, table: str | None, **given: Any
 ) -> None:
-    """Decide on each row of DATA, each line of stdin, or cameras, microphones and recordings.
+    """Decide on DATA, stdin, cameras, microphones or recordings.
 
     Prints a table on a terminal, and JSON Lines in a pipe. On stdin each line is answered as it
     comes, and a bad one gets an error record.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from edgefuse.report.tables import TextTable
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_BEFORE_INTERVAL = re.compile(r" (?=\([-+>\d])")
 _STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
 
 
@@ -70,7 +71,7 @@ def table(content: TextTable) -> None:
     # Where the table is too wide, each interval goes under its number.
     is_wide = any(len("    ".join(row)) > console().width for row in content.rows)
     for row in content.rows:
-        grid.add_row(*(printable(x.replace(" (", "\n(") if is_wide else x) for x in row))
+        grid.add_row(*(printable(_BEFORE_INTERVAL.sub("\n", x) if is_wide else x) for x in row))
     say(f"\n{content.title}", "bold")
     console().print(grid)
     if content.note:

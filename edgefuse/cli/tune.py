@@ -35,7 +35,10 @@ from edgefuse.cli import options, show
 def command(
     config: str, data: str, output: str | None, plot: str | None, as_json: bool, **given: Any
 ) -> None:
-    """Make a config cheaper on this board: smaller or int8 models, fewer signals, early exit."""
+    """Make a config cheaper to run on this board.
+
+    It tries smaller and int8 models, fewer signals, other back ends and early exit.
+    """
     options.keep_inputs([output, plot], config, data)
     with show.progress() as progress:
         result = edgefuse.tune(config, data, progress=progress, **given)

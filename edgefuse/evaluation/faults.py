@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse.config.spec import SignalSpec
 from edgefuse.evaluation.replayer import Replayer
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.runtime import Batch, Runtime
@@ -23,11 +24,15 @@ _FREEZES = 8  # the harm differs tenfold between stuck values; each try is a rep
 
 @dataclass
 class Sensor:
-    """One reading of a replayer's rows. `takers` is bool (signals,): the signals that need it."""
+    """One reading of a replayer's rows.
+
+    `takers` is bool (signals,): the signals that need it. `specs` are theirs, by name.
+    """
 
     replayer: Replayer
     reading: str
     takers: np.ndarray
+    specs: dict[str, SignalSpec]
     _unaffected: dict[Node, NodeOutputs] = field(default_factory=dict)  # the same in every try
 
     def absent(self) -> Batch:
@@ -40,8 +45,7 @@ class Sensor:
         so the fault is put into the outputs of the takers.
         """
         healthy = self.replayer.rows.outputs
-        specs = compress(self.replayer.config.signals.values(), self.takers)
-        has_crop = any(spec.crop for spec in specs)
+        has_crop = any(spec.crop for spec in self.specs.values())
         no_codes = np.zeros_like(healthy.present, np.int16)
         for faulty in () if self.replayer.is_log else self._faulty_outputs(fault, runtime):
             pairs = zip(healthy.values, faulty.values, self.takers, strict=True)
@@ -56,17 +60,15 @@ class Sensor:
 
     def _faulty_outputs(self, fault: str, runtime: Runtime | None) -> Iterable[Outputs]:
         """Return outputs for each try, of which only the takers' mean anything."""
-        config = self.replayer.config
         outputs = self.replayer.rows.outputs
         data = self.replayer.data
-        specs = compress(config.signals.values(), self.takers)
         column = data.columns.get(self.reading) if runtime and data else None
         if fault in ("frozen", "shuffled"):
             tries = self._donors(fault, _FREEZES if runtime else 1)
-            if column is None or len(self._sole_takers) == self.takers.sum():
+            if column is None or len(self._sole_takers) == len(self.specs):
                 return map(outputs.take, tries)  # those outputs are known already
             return (self._run(runtime, column[donors], donors) for donors in tries)
-        is_category = any(spec.traits.is_category for spec in specs)
+        is_category = any(spec.traits.is_category for spec in self.specs.values())
         if column is None or column.dtype.kind not in "fiu" or is_category:
             return ()
         rows = np.arange(outputs.n_rows)
@@ -92,7 +94,7 @@ class Sensor:
         config = self.replayer.config
         data = self.replayer.data
         assert runtime and data
-        needed = {r for x in compress(config.signals, self.takers) for r in config.readings_of(x)}
+        needed = {r for name in self.specs for r in config.readings_of(name)}
         columns = {name: x for name, x in data.columns.items() if name in needed}
         columns[self.reading] = column
         metadata = RowMetadata.of(replace(data, columns=columns), config)
@@ -132,8 +134,9 @@ def sensors_of(replayer: Replayer) -> Iterator[Sensor]:
     rows = replayer.rows
     for reading in config.readings:
         takers = np.array([reading in config.readings_of(name) for name in config.signals])
+        specs = dict(compress(config.signals.items(), takers))
         if rows.outputs.present[rows.has_label][:, takers].any():
-            yield Sensor(replayer, reading, takers)
+            yield Sensor(replayer, reading, takers, specs)
 
 
 def replayed(replayer: Replayer, outputs: Outputs) -> Batch:

@@ -67,10 +67,7 @@ class EvaluationReport(Report, Evaluation):
             scores.threshold_table(self),
             FigureSection(
                 "Finding more, against false alarms",
-                [
-                    partial(diagrams.detection_figure, *item)
-                    for item in outcomes.curves(self).items()
-                ],
+                [partial(diagrams.detection_figure, *item) for item in outcomes.curves(self)],
                 "Each curve shows what any threshold would give, and its dot the label in use. "
                 "Precision is the best at that recall or more.",
             ),

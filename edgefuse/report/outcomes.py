@@ -55,10 +55,10 @@ def figure_cell(own: Tally | Detection, name: str, form: str = ".1%") -> str:
     return ranged(getattr(own, name), own.intervals.get(name), form)
 
 
-def curves(result: Evaluation) -> dict[str, Detection]:
+def curves(result: Evaluation) -> list[tuple[str, Detection]]:
     """Return those to draw: the classes of interest, then the commonest."""
     drawn = [(name, found) for name, found in _detections(result).items() if found.curve]
-    return dict(drawn[:_MOST_CURVES])
+    return drawn[:_MOST_CURVES]
 
 
 def limit_table(result: Evaluation) -> TextTable:

@@ -82,11 +82,12 @@ class Report(ABC):
         """Draw the main figure in a .png, .svg or .pdf file; with no path, return the figure."""
         if path is None:
             return self._figure()
-        form = Path(path).suffix.lower().lstrip(".")
+        path = Path(path)
+        form = path.suffix.lower().lstrip(".")
         if form not in ("png", "svg", "pdf"):
             raise ConfigError(f"{path}: a plot's name must end in .png, .svg or .pdf.")
-        write_by_rename(Path(path), figure_bytes(self._figure(), form))
-        return Path(path)
+        write_by_rename(path, figure_bytes(self._figure(), form))
+        return path
 
     def _page(self, title: str | None = None) -> str:
         own_title, level, findings = self.heading()

@@ -16,24 +16,25 @@ _SHARE_ABSENT = 0.02
 _SHARE_BROKEN = 0.005
 
 
-def expected_loss(replayer: Replayer) -> np.ndarray:
-    """Return each known answer's loss (answers,), with sensors that now and then fail.
+def weighted_losses(replayer: Replayer, answers: Answers) -> np.ndarray:
+    """Return each answer's loss (answers, 2): with sensors that now and then fail, and without.
 
     It is `rule_loss`, weighted so that its plain mean holds at the declared prior. No model runs,
     so a fault is put into the outputs of every signal that takes the reading.
     """
+    working = rule_loss(replayer, answers)
 
-    def loss(batch: Batch) -> np.ndarray:
-        return rule_loss(replayer, replayer.answers(batch))
+    def rise(batch: Batch) -> np.ndarray:
+        return rule_loss(replayer, replayer.answers(batch)) - working
 
-    working = loss(replayer.decide())
-    total = working.copy()
+    expected = working.copy()
     for sensor in sensors_of(replayer):
-        total += _SHARE_ABSENT * (loss(sensor.absent()) - working)
+        expected += _SHARE_ABSENT * rise(sensor.absent())
         for fault in FAULTS:
             for batch in sensor.broken(fault):
-                total += _SHARE_BROKEN / 2 * (loss(batch) - working)
-    return total * replayer.truth.weights / replayer.truth.weights.mean()
+                expected += _SHARE_BROKEN / 2 * rise(batch)
+    weights = replayer.truth.weights
+    return (np.array([expected, working]) * weights / weights.mean()).T
 
 
 def rule_loss(replayer: Replayer, answers: Answers) -> np.ndarray:

@@ -15,7 +15,7 @@ from edgefuse.evaluation.replayer import Replayer
 from edgefuse.fitting.pipeline import calibrate, uncalibrated
 from edgefuse.fitting.rows import Rows
 from edgefuse.fitting.setup import Setup
-from edgefuse.tuning.loss import expected_loss, rule_loss
+from edgefuse.tuning.loss import rule_loss, weighted_losses
 from edgefuse.tuning.result import Quality
 
 _MOST_ROWS = 3000  # to score on: each sensor's faults are replayed on all of them
@@ -63,24 +63,23 @@ class Refit:
     def losses(self) -> np.ndarray:
         """Each row's weighted loss (rows, 2): with sensors that now and then fail, and without."""
         losses = np.zeros((sum(map(len, self._folds)), 2))
-        for rows, replayer, (answers, expected) in zip(
-            filter(len, self._folds), self._replayers, self._scored, strict=True
-        ):
-            weights = replayer.truth.weights / replayer.truth.weights.mean()
-            both = np.column_stack([expected, rule_loss(replayer, answers) * weights])
-            np.add.at(losses, rows[replayer.truth.rows], both)
+        for rows, (answers, own) in zip(filter(len, self._folds), self._scored, strict=True):
+            np.add.at(losses, rows[answers.truth.rows], own)
         return losses
 
     @cached_property
     def _scored(self) -> list[tuple[Answers, np.ndarray]]:
-        return [
-            (replayer.answers(replayer.decide()), expected_loss(replayer))
-            for replayer in self._replayers
-        ]
+        """Each fold's answers, and their `weighted_losses`."""
+        scored = []
+        for replayer in self._replayers:
+            answers = replayer.answers(replayer.decide())
+            scored.append((answers, weighted_losses(replayer, answers)))
+        return scored
 
     @cached_property
     def quality(self) -> Quality:
-        answers, losses = zip(*self._scored, strict=True)
+        answers = [own for own, _ in self._scored]
+        losses = [own[:, 0] for _, own in self._scored]
         names = ("log_loss", "right", "acted", "acted_wrongly")
         return Quality(
             float(np.concatenate(losses).mean()),
@@ -91,9 +90,9 @@ class Refit:
     def loss_with(self, signals: Collection[str]) -> float:
         """Guess the loss of a fit of only these signals, by hiding the others from this one."""
         keep = np.array([name in signals for name in self.artifact.config.signals])
-        answers = [(t, t.answers(t.with_only(keep, early_exit=False))) for t in self._replayers]
+        answers = [(r, r.answers(r.with_only(keep, early_exit=False))) for r in self._replayers]
         # Limits are validated for few sets, and the rest all ask: log loss tells those apart.
-        return self._mean([rule_loss(t, own) + own.log_loss / 100 for t, own in answers])
+        return self._mean([rule_loss(r, own) + own.log_loss / 100 for r, own in answers])
 
     def _mean(self, by_fold: list[np.ndarray]) -> float:
         weights = np.concatenate([replayer.truth.weights for replayer in self._replayers])
