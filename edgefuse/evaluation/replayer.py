@@ -78,8 +78,16 @@ class Replayer:
             rows = Rows.of(data, runtime.outputs_on(data, progress, runs))
         if not rows.has_label.any():
             raise DataError(f"{rows.source} has no labelled row. Give each row's true class.")
-        loaded = runtime.site, runtime.task, runtime.exits_early, runtime.watches
-        return cls(runtime.artifact, rows, data, *loaded, *counts)
+        return cls(
+            runtime.artifact,
+            rows,
+            data,
+            runtime.site,
+            runtime.task,
+            runtime.exits_early,
+            runtime.watches,
+            *counts,
+        )
 
     @property
     def config(self) -> Config:

@@ -75,8 +75,9 @@ class Report(ABC):
 
     def report(self, path: str | os.PathLike[str], title: str | None = None) -> Path:
         """Write one HTML page, with no script and nothing to fetch."""
-        write_by_rename(Path(path), self._page(title).encode("utf-8", "replace"))
-        return Path(path)
+        path = Path(path)
+        write_by_rename(path, self._page(title).encode("utf-8", "replace"))
+        return path
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the main figure in a .png, .svg or .pdf file; with no path, return the figure."""

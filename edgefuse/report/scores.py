@@ -103,8 +103,8 @@ def threshold_table(result: Evaluation) -> TextTable:
     note += " These count each yes or no, and not whole rows." if result.multi_label else ""
     if actions.error is not None:
         note += f" Wrong among actions: {ranged(actions.error, actions.interval)}."
-    if actions.worst_group is not None and actions.worst_group[1]:
-        note += f" Worst group: {actions.worst_group[0]!r}, {actions.worst_group[1]:.1%}."
+    if (worst := actions.worst_group) and worst[1]:
+        note += f" Worst group: {worst[0]!r}, {worst[1]:.1%}."
     if actions.mean_cost is not None:
         note += f" Mean cost: {actions.mean_cost:.4g}."
     points = {}

@@ -25,10 +25,6 @@ _USERS_NAMES = (
 )
 
 
-def with_absolute_paths(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    return with_paths(config, lambda path: str(folder / path) if (folder / path).exists() else path)
-
-
 def with_form(
     given: dict[str, Any], names: Sequence[str], form: Form, known: Mapping[str, Any]
 ) -> dict[str, Any]:

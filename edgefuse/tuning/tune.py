@@ -28,7 +28,7 @@ from edgefuse.tuning.harm import CHANCE, changed_answers, find_classes, rise_in_
 from edgefuse.tuning.loss import loss_name
 from edgefuse.tuning.quality import answers_at_face_value
 from edgefuse.tuning.result import Budget, Choice, Harm, Tolerance, Tuning
-from edgefuse.tuning.rewrite import tuned_config, with_absolute_paths
+from edgefuse.tuning.rewrite import tuned_config, with_paths
 from edgefuse.tuning.sample import labelled_sample, unlabelled_sample
 from edgefuse.tuning.settings import CPU, Settings, fastest, thriftiest, working_settings
 from edgefuse.tuning.timing import Stopwatch
@@ -52,7 +52,7 @@ def tune(
     _check(budget, limit, rig)
     loaded, folder = load_config(config, check_places)
     plain = read_yaml(Path(config)) if isinstance(config, str | os.PathLike) else to_plain(config)
-    plain = with_absolute_paths(plain, folder)
+    plain = with_paths(plain, lambda path: str(folder / path) if (folder / path).exists() else path)
     made = Path(tempfile.mkdtemp(prefix="edgefuse-"))  # the result names the models in it
     atexit.register(shutil.rmtree, made, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="edgefuse-") as scratch:
