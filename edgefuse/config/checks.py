@@ -19,7 +19,7 @@ from edgefuse.config.spec import (
     SignalSpec,
 )
 from edgefuse.errors import ConfigError, choices
-from edgefuse.limits import MAX_CLASSES, MAX_SAMPLE_RATE_HZ, MAX_SIGNALS
+from edgefuse.limits import MAX_CLASSES, MAX_LINE_LISTS, MAX_SAMPLE_RATE_HZ, MAX_SIGNALS
 
 _MODEL_KEYS = (
     "inputs",
@@ -42,9 +42,8 @@ _MAX_LISTED_READINGS = 1000  # each is prepared and checked alone; a vector of f
 def check_config(config: Config) -> None:
     """Raise a ConfigError that names the first key whose value cannot be right."""
     n_signals = len(config.signals)
-    _count(config.classes, 1 if config.multi_label else 2, MAX_CLASSES, "classes")
+    _names(config.classes, 1 if config.multi_label else 2, MAX_CLASSES, "classes")
     _count(config.signals, 1, MAX_SIGNALS, "signals")
-    _distinct(config.classes, "classes")
     classes = dict.fromkeys(config.classes)
     _shares(config.prior, classes, config.multi_label, "prior")
     if config.unknown is not None:
@@ -54,8 +53,7 @@ def check_config(config: Config) -> None:
     for reading, names in config.features.items():
         is_reading = reading in (*config.readings, *config.output_keys)
         _need(is_reading, "features", f"{reading!r} is no reading")
-        _need(names, f"features.{reading}", "list its columns")
-        _distinct(names, f"features.{reading}")
+        _names(names, 1, MAX_LINE_LISTS, f"features.{reading}")
     if not any(signal.is_evidence for signal in config.signals.values()):
         raise ConfigError(
             "signals: all are `context` or `history`, so it could only abstain. Add a sensor."
@@ -85,14 +83,16 @@ def _check_multi_label(config: Config) -> None:
 
 def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collection[str]) -> None:
     key = f"signals.{name}"
+    traits = signal.traits
+    readings = config.readings_of(name)
     _need(name.strip(), "signals", "a signal's name cannot be empty")
-    for reading in config.readings_of(name):
+    for reading in readings:
         has_suffix = reading.endswith((QUALITY_SUFFIX, OUTPUT_SUFFIX))
         free = not has_suffix and reading not in (*ROW_COLUMNS, "id")
         _need(free, key, f"the name {reading!r} is reserved for another column; choose another")
     for option in _KIND_KEYS:
-        if getattr(signal, option) is not None and option not in signal.traits.keys:
-            kinds = ", ".join(kind for kind, traits in KINDS.items() if option in traits.keys)
+        if getattr(signal, option) is not None and option not in traits.keys:
+            kinds = ", ".join(kind for kind in KINDS if option in KINDS[kind].keys)
             raise ConfigError(f"{key}.{option}: applies only to the kinds {kinds}.")
     if signal.model is None:
         needs_model = "applies only to a signal that has a `model`"
@@ -102,18 +102,14 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
             _need(getattr(signal, option) == getattr(plain, option), f"{key}.{option}", needs_model)
         _need(not isinstance(signal.reads, dict), f"{key}.reads", "inputs by name need a `model`")
     if isinstance(signal.reads, tuple):
-        _count(signal.reads, 1, _MAX_LISTED_READINGS, f"{key}.reads")
-        is_special = (
-            signal.traits.is_category or signal.traits.has_boxes or signal.crop or signal.window
-        )
+        _names(signal.reads, 1, _MAX_LISTED_READINGS, f"{key}.reads")
+        is_special = traits.is_category or traits.has_boxes or signal.crop or signal.window
         _need(not is_special, f"{key}.reads", "only plain numbers can be listed; name one reading")
-        _distinct(signal.reads, f"{key}.reads")
-    ok = not signal.traits.has_gallery or signal.gallery is not None
+    ok = not traits.has_gallery or signal.gallery is not None
     _need(ok, f"{key}.gallery", "an embedding needs a file or folder of enrolled examples")
     if signal.classes is not None:
         fewest = 1 if config.multi_label or signal.map or signal.labels else 2
-        _count(signal.classes, fewest, MAX_CLASSES, f"{key}.classes")
-        _distinct(signal.classes, f"{key}.classes")
+        _names(signal.classes, fewest, MAX_CLASSES, f"{key}.classes")
     known = dict.fromkeys((*classes, *config.removed)) if config.removed else classes
     for option in ("classes", "map"):
         _known(getattr(signal, option) or (), known, f"{key}.{option}")
@@ -124,7 +120,7 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     if signal.range is not None:
         ok = len(signal.range) == 2 and signal.range[0] < signal.range[1]
         _need(ok, f"{key}.range", "must be [lowest, highest]")
-    if signal.missing_value is not None and not signal.traits.is_category:
+    if signal.missing_value is not None and not traits.is_category:
         try:
             float(signal.missing_value)
         except ValueError:
@@ -132,7 +128,6 @@ def _check_signal(config: Config, name: str, signal: SignalSpec, classes: Collec
     check_model_keys(signal, key)
     if crop := signal.crop:
         key += CROP_SUFFIX
-        readings = config.readings_of(name)
         _need(name + CROP_SUFFIX not in config.signals, key, "a signal has this name; rename it")
         _need(len(readings) == 1, key, "needs a model that takes one reading, the picture")
         _need(0 <= crop.pad < 5, f"{key}.pad", "must be a share of the box, as in 0.1")
@@ -267,7 +262,9 @@ def _known(names: Iterable[str], classes: Collection[str], key: str) -> None:
             raise ConfigError(f"{key}: {name!r} is not a class. {choices(name, classes)}")
 
 
-def _distinct(names: Collection[str], key: str) -> None:
+def _names(names: Collection[str], least: int, most: int, key: str) -> None:
+    """Check how many there are, and that each is different and not empty."""
+    _count(names, least, most, key)
     name, count = Counter(names).most_common(1)[0]
     _need(count == 1, key, f"{name!r} is listed {count} times; make each name different")
     _need(all(map(str.strip, names)), key, "a name cannot be empty")

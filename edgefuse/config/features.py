@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ def feature_order(
     """Return where among `names` each feature is; nothing, if they are positions or classes."""
     texts = list(map(str, names))
     position = {text: k for k, text in enumerate(texts)}
-    if len(position) == len(texts) and position.keys() >= set(features):
-        return [position[feature] for feature in features]
+    if len(position) == len(texts):
+        with suppress(KeyError):
+            return [position[feature] for feature in features]
     index = LabelIndex(texts)  # which overlooks letter case, and is much slower
     are_others = not are_words(names) or names_a_class(names, classes)
     if are_others and not any(map(index.find, features)):

@@ -25,17 +25,19 @@ def match_labels(config: Config, name: str, spec: SignalSpec, found: Sequence[st
 
     `found` holds the names that the model carries, one per column; it may be empty.
     """
-    key, classes = f"signals.{name}", spec.classes or config.classes
+    key = f"signals.{name}"
+    classes = spec.classes or config.classes
     labels = spec.labels or tuple(found)
     if not labels:
         if spec.map is not None:
             raise ConfigError(f"{key}.map: its columns have no names. List them under `labels`.")
         return spec
     index = LabelIndex(labels)
+    is_one_for_two = len(labels) == 1 and len(classes) == 2  # the number is for the second class
     if spec.map is None and spec.labels is None and not spec.traits.has_boxes:
         if len(labels) == len(classes):
             return spec if spec.classes else _in_model_order(key, spec, labels, classes)
-        if (len(labels), len(classes)) == (1, 2):  # one number is for the second class
+        if is_one_for_two:
             is_for_first = not spec.classes and index.find(classes[0])
             return replace(spec, classes=classes[::-1]) if is_for_first else spec
 
@@ -55,7 +57,7 @@ def match_labels(config: Config, name: str, spec: SignalSpec, found: Sequence[st
             f"`map: {{{classes[0]}: [LABEL, ...]}}`. {index.choices(classes[0])}"
         )
     is_softmax = spec.traits.holds_prior and not config.multi_label
-    if is_softmax and len(labels) == 1 and len(classes) == 2:
+    if is_softmax and is_one_for_two:
         in_order = classes[::-1] if classes[0] in columns else classes
         return replace(spec, classes=in_order, labels=None, map=None)
     if len(set().union(*columns.values())) == len(labels):

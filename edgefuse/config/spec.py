@@ -327,9 +327,11 @@ class Config:
         """{`NAME.quality`: the signals that it weighs}, where NAME is a signal or a reading."""
         found: dict[str, list[int]] = {}
         for s, name in enumerate(self.signals):
-            for stem in dict.fromkeys((name, *self.readings_of(name))):
+            readings = self.readings_of(name)
+            for stem in dict.fromkeys((name, *readings)):
                 weighs = found.setdefault(stem + QUALITY_SUFFIX, [])
-                weighs += [s] if self.readings_of(name) else []
+                if readings:  # a `history` has none, and no quality
+                    weighs.append(s)
         return found
 
     @property
@@ -345,7 +347,7 @@ class Config:
     @cached_property
     def row_columns(self) -> tuple[str, ...]:
         """The columns that describe a row. A reading or check that is named `ref` stays one."""
-        return ROW_COLUMNS + (() if "ref" in (*self.readings, *self.checks) else ("ref",))
+        return ROW_COLUMNS if "ref" in (*self.readings, *self.checks) else (*ROW_COLUMNS, "ref")
 
     def takers(self, reading: str) -> list[int]:
         """Return the indexes of the signals that take a reading."""

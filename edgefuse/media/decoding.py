@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from edgefuse.media.files import Encoded, content_of, decode_array, read_bytes
+from edgefuse.media.files import Encoded, decode_array, is_sound, read_bytes
 from edgefuse.media.needs import Needs
 from edgefuse.media.picture import Picture, is_pil_image
 from edgefuse.media.sound import Sound
@@ -22,8 +22,8 @@ def is_media(reading: Any) -> bool:
 def decoded(reading: Any, needs: Needs | None = None) -> Any:
     """Return a `Picture`, a `Sound`, or the array in a .npy file; plain numbers as they are."""
     if isinstance(reading, _FILES):
-        content = content_of(reading := read_bytes(reading))
-        if content == "picture":
-            return Picture(reading, needs)
-        return Sound.read(reading) if content == "sound" else decode_array(reading)
+        data = read_bytes(reading)
+        if data.startswith(b"\x93NUMPY"):
+            return decode_array(data)
+        return Sound.read(data) if is_sound(data) else Picture(data, needs)
     return Picture(reading) if is_pil_image(reading) else reading

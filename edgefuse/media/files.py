@@ -6,7 +6,7 @@ import io
 import math
 import os
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO
 
 import numpy as np
 
@@ -36,13 +36,10 @@ def _check_size(n_bytes: int) -> None:
         raise ValueError(f"it is over the limit of {MAX_MEDIA_BYTES >> 20} MB")
 
 
-def content_of(data: bytes) -> Literal["array", "sound", "picture"]:
-    """Say what encoded bytes hold, by how they start. Whatever is unknown is tried as a picture."""
-    if data.startswith(b"\x93NUMPY"):
-        return "array"
+def is_sound(data: bytes) -> bool:
+    """Say whether encoded bytes start as a sound file does."""
     is_mp3 = data >= b"\xff\xe0"  # a frame starts with eleven ones
-    is_sound = is_mp3 or data.startswith(_SOUND_STARTS) or data[8:12] == b"WAVE"
-    return "sound" if is_sound else "picture"
+    return is_mp3 or data.startswith(_SOUND_STARTS) or data[8:12] == b"WAVE"
 
 
 def why_unknown(data: bytes) -> str:

@@ -26,6 +26,8 @@ class Picture:
     enough for them. If it is cut from a larger picture, `origin` is its x and y there.
     """
 
+    _size: tuple[int, int]  # known once it is loaded
+
     def __init__(
         self, source: Any, needs: Needs | None = None, origin: tuple[int, int] = (0, 0)
     ) -> None:
@@ -34,7 +36,6 @@ class Picture:
         self.origin = origin
         self._lock = threading.Lock()  # models may run on threads of their own
         self._pixels: np.ndarray | None = None
-        self._size = (0, 0)
 
     @property
     def pixels(self) -> np.ndarray:
@@ -75,7 +76,8 @@ def open_image(source: Any, needs: Needs | None = None) -> tuple[Any, tuple[int,
         _check_pixels(height, width)
         orientation = image.getexif().get(_ORIENTATION, 1)
         size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
-        if needs and data and (scale := needs.scale(*size)) < 1:
+        if needs and not is_open:
+            scale = needs.scale(*size)
             image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
         is_reduced = image.size != (width, height)
         image.load()
@@ -117,9 +119,10 @@ def _checked(array: np.ndarray, is_deep: bool = False) -> np.ndarray:
 
 
 def _check_pixels(height: int, width: int) -> None:
-    if not height * width:
+    n_pixels = height * width
+    if not n_pixels:
         raise ValueError("it has no pixels")
-    if height * width > MAX_PICTURE_PIXELS:
+    if n_pixels > MAX_PICTURE_PIXELS:
         raise ValueError(
             f"at {width} by {height} it is over the limit of {MAX_PICTURE_PIXELS:,} pixels"
         )

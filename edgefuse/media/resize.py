@@ -26,7 +26,7 @@ def fit_to(
     """
     if (canvas.resample or canvas.crop_share) and canvas.resize != "letterbox":
         return _fit_with_pillow(pixels, canvas, region)
-    full_height, full_width = pixels.shape[:2]
+    full_height, full_width, n_channels = pixels.shape
     left, right = _span(region[0], region[2], full_width)
     top, bottom = _span(region[1], region[3], full_height)
     part_height, part_width = bottom - top, right - left
@@ -45,7 +45,7 @@ def fit_to(
 
     part = pixels[top:bottom, left:right]
     fitted = _resized(part, inner_height, inner_width)
-    if part.shape[2] == 4 and canvas.channels < 4:
+    if n_channels == 4 and canvas.channels < 4:
         is_opaque = fitted[..., 3].min() == 255
         fitted = fitted[..., :3] if is_opaque else _on_white(part, inner_height, inner_width)
     fitted = _in_channels(_at_depth(fitted, canvas.bits), canvas)
@@ -74,8 +74,9 @@ def _fit_with_pillow(
     pillow = import_extra("PIL.Image", "media")
     whole = canvas._replace(height=None, width=None, resample=None, crop_share=None)
     pixels, shown = fit_to(pixels, whole, region)
-    given = np.array(pixels.shape[1::-1])  # this and the other sizes are (width, height)
-    size = np.array([canvas.width or given[0], canvas.height or given[1]])
+    height, width, _ = pixels.shape
+    given = np.array([width, height])
+    size = np.array([canvas.width or width, canvas.height or height])
     resized = (size / (canvas.crop_share or 1) + 1e-6).astype(int)
     if canvas.resize == "crop":
         resized = np.maximum(resized, resized[::-1] * given // given[::-1])
@@ -110,13 +111,14 @@ def _centred(start: int, end: int, length: float) -> tuple[int, int]:
 
 
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    if pixels.shape[:2] == (height, width):
+    own_height, own_width, n_channels = pixels.shape
+    if (own_height, own_width) == (height, width):
         return pixels
-    if pixels.strides[2] < 0 and pixels.shape[2] > 1:  # as in `bgr[..., ::-1]`: spare a whole copy
+    if pixels.strides[2] < 0 and n_channels > 1:  # as in `bgr[..., ::-1]`: spare a whole copy
         return _resized(pixels[..., ::-1], height, width)[..., ::-1]
     cv2 = import_extra("cv2", "media")
     # OpenCV's bilinear resize is what detectors are trained with, at 30 times Pillow's speed.
-    if pixels.shape[1] > 2 * width:
+    if own_width > 2 * width:
         # Bilinear sampling alone would skip most pixels, and keep the sensor's noise. Twice the
         # samples along each row cost little, since fetching the rows is what takes the time.
         pixels = cv2.resize(pixels, (2 * width, height))

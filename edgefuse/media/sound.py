@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from edgefuse.media.files import read_bytes
 
 _MOST_CHANNELS = 64
 _WAV_HEADER_BYTES = 4096  # at most
-_OGG_HEADER_BYTES = 27  # of a page (RFC 3533)
+_OGG_COUNT_OFFSET = 26  # of the count of segments, in a page (RFC 3533)
 _ALIKE = 0.1  # a channel that differs from the mix by at most this share of its power is in it
 _SILENT_PEAK = 0.005  # an input with nothing plugged in, which would only dilute a softmax
 _STREAM_STARTS = {"FLAC": b'fLaC\0\0\0"', "OGG": b"OggS\0\2"}  # a file has one of these
@@ -51,9 +50,8 @@ class Sound:
         try:
             with soundfile.SoundFile(stream := io.BytesIO(data)) as file:
                 _check_length(file.frames * file.channels)
-                sound = cls(file.read(file.frames, "float32", always_2d=True), file.samplerate)
-                _refuse_unread_sound(data, file.format, stream.tell())
-                _refuse_cut_file(data, file, len(sound.samples))
+                sound = cls(file.read(file.frames, "float32"), file.samplerate)
+                _check_whole(data, file, len(sound.samples), stream.read())
                 return sound
         except soundfile.LibsndfileError as error:
             cause = error.error_string.rstrip(".")
@@ -64,24 +62,20 @@ class Sound:
         """Whether any sample is NaN or infinite."""
         return not np.isfinite(self.samples).all()
 
-    @cached_property
-    def distinct_channels(self) -> list[Sound]:
-        """Each channel that is not silent, since a mix could mask it; none, if all are alike."""
-        # Returning [self] would be a cycle, and hold the samples until a garbage collection.
-        if self.samples.shape[1] == 1 or self.has_gaps:
-            return []
+    def each_channel_at(self, rate_hz: float | None) -> list[np.ndarray]:
+        """Return float32 (n, 1) at this rate for each channel that is not silent.
+
+        A mix could mask or cancel one of them, so it stands for them only if they are all alike.
+        """
+        n_channels = self.samples.shape[1]
+        if n_channels == 1 or self.has_gaps:
+            return [self.at(rate_hz)]
         mix = self.at(None)
         if ((self.samples - mix) ** 2).mean(axis=0).max() <= _ALIKE * (mix**2).mean():
-            return []
+            return [self.at(rate_hz)]
         peaks = np.abs(self.samples).max(axis=0)
         is_live = peaks >= min(_SILENT_PEAK, peaks.max() / 10)
-        return [Sound(self.samples[:, [k]], self.rate_hz) for k in np.flatnonzero(is_live)]
-
-    def each_channel_at(self, rate_hz: float | None) -> list[np.ndarray]:
-        """Return float32 (n, 1) at this rate for each distinct channel, or else for their mix."""
-        channels = self.distinct_channels or [self]
-        _check_length(len(channels) * len(channels[0].at(rate_hz)))
-        return [channel.at(rate_hz) for channel in channels]
+        return [self.at(rate_hz, n_channels)[:, k, None] for k in np.flatnonzero(is_live)]
 
     def copy(self) -> Sound:
         return Sound(self.samples.copy(), self.rate_hz)
@@ -116,12 +110,23 @@ def windows(samples: np.ndarray, length: int, hop: int) -> list[np.ndarray]:
     return [samples[start : start + length] for start in starts]
 
 
-def _refuse_cut_file(data: bytes, file: Any, n_samples: int) -> None:
-    """Refuse an MP3 or Ogg file whose end is lost. `file` is its `soundfile.SoundFile`."""
+def _check_whole(data: bytes, file: Any, n_samples: int, unread: bytes) -> None:
+    """Refuse a file that the decoder has silently read only in part.
+
+    `file` is its `soundfile.SoundFile`, which gave `n_samples` and left the bytes `unread`.
+    """
     if file.format == "MP3":
         is_cut = file.frames - n_samples > _MP3_SLACK_SAMPLES and _MP3_LENGTH_TAG.search(data)
+        # The rest may be a tag, whose picture has a few such bytes by chance.
+        has_more = len(_MP3_FRAME.findall(unread)) > 4 + len(unread) / 3000
     else:
-        is_cut = file.format == "OGG" and _end_of_last_page(data) > len(data)
+        is_cut = file.format == "OGG" and _ends_inside_a_page(data)
+        has_more = file.format in _STREAM_STARTS and data.count(_STREAM_STARTS[file.format]) > 1
+    if has_more:
+        raise ValueError(
+            "it holds more sound than its header says, as when files are joined or written "
+            "through a pipe. Convert it first: ffmpeg -i FILE whole.flac"
+        )
     if is_cut:
         raise ValueError(
             "it is cut short, as by a copy that did not finish. Copy it again, or keep what "
@@ -129,25 +134,10 @@ def _refuse_cut_file(data: bytes, file: Any, n_samples: int) -> None:
         )
 
 
-def _end_of_last_page(ogg: bytes) -> int:
-    """Return where it should be: a page's header ends with how many segment lengths follow."""
-    header_end = ogg.rfind(b"OggS\0") + _OGG_HEADER_BYTES
-    n_segments = sum(ogg[header_end - 1 : header_end])  # 0 if even the header is cut
-    return header_end + n_segments + sum(ogg[header_end : header_end + n_segments])
-
-
-def _refuse_unread_sound(data: bytes, file_format: str, n_read_bytes: int) -> None:
-    """Refuse a file of which the decoder has silently read only the start."""
-    if file_format == "MP3":  # the rest may be a tag, whose picture has a few such bytes by chance
-        rest = data[n_read_bytes:]
-        has_more = len(_MP3_FRAME.findall(rest)) > 4 + len(rest) / 3000
-    else:
-        has_more = file_format in _STREAM_STARTS and data.count(_STREAM_STARTS[file_format]) > 1
-    if has_more:
-        raise ValueError(
-            "it holds more sound than its header says, as when files are joined or written "
-            "through a pipe. Convert it first: ffmpeg -i FILE whole.flac"
-        )
+def _ends_inside_a_page(ogg: bytes) -> bool:
+    """A page's header ends with a count of segments. Their lengths follow, and then they do."""
+    rest = ogg[ogg.rfind(b"OggS\0") + _OGG_COUNT_OFFSET :]
+    return not rest or len(rest) <= rest[0] + sum(rest[1 : 1 + rest[0]])
 
 
 def _with_length(data: bytes) -> bytes:

@@ -18,7 +18,7 @@ class SoundStream:
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
-        self._rate_hz = float(needs.rate_hz)
+        self._rate_hz: float = needs.rate_hz
         self._lock = threading.Lock()
         self._chunks: deque[tuple[float, np.ndarray]] = deque()  # each with its time
         self._n_new = 0
@@ -28,22 +28,21 @@ class SoundStream:
     def push(self, sound: Sound, at_s: float, max_age_s: float, is_whole: bool = False) -> None:
         """Add a chunk, and drop old ones. One that `is_whole` gets no earlier sound before it."""
         samples = sound.samples
+        n_channels = samples.shape[1]
         rate_hz = sound.rate_hz or self._needs.rate_hz
         with self._lock:
-            if (rate_hz, samples.shape[1]) != (self._rate_hz, self._tail.shape[1]):
-                waiting = self._joined(self._tail[:0]).at(rate_hz, samples.shape[1])
+            has_changed = (rate_hz, n_channels) != (self._rate_hz, self._tail.shape[1])
+            if has_changed:
+                waiting = self._joined(self._tail[:0]).at(rate_hz, n_channels)
                 self._chunks = deque([(self._last_s, waiting)])
                 self._n_new = len(waiting)
-                self._tail = samples[:0]
                 self._rate_hz = rate_hz
-            if is_whole or at_s - self._last_s > max_age_s:
+            if has_changed or is_whole or at_s - self._last_s > max_age_s:
                 self._tail = samples[:0]
             self._chunks.append((at_s, samples))
             self._n_new += len(samples)
             self._last_s = at_s
-            most_samples = min(
-                MAX_WAITING_SOUND_S * rate_hz, MAX_SOUND_SAMPLES / samples.shape[1] / 4
-            )
+            most_samples = min(MAX_WAITING_SOUND_S * rate_hz, MAX_SOUND_SAMPLES / n_channels / 4)
             while len(self._chunks) > 1 and (
                 self._n_new > most_samples or at_s - self._chunks[0][0] > max_age_s
             ):

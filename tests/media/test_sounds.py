@@ -201,6 +201,14 @@ def test_a_file_that_is_cut_short_is_refused(form, subtype):
             Sound.read(whole[: int(share * len(whole))])
 
 
+def test_an_ogg_file_cut_anywhere_in_its_last_page_is_refused():
+    ogg = saved(np.random.default_rng(0).uniform(-0.5, 0.5, 44100), 44100, "OGG")
+    start = ogg.rindex(b"OggS")
+    for end in (start + 6, start + 26, start + 27, start + 30, len(ogg) - 1):
+        with pytest.raises(ValueError, match=r"cut short|not a whole"):
+            Sound.read(ogg[:end])
+
+
 def test_a_file_that_never_gave_its_length_is_not_taken_for_cut():
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, 5 * 44100)
     ogg = saved(noise, 44100, "OGG")
