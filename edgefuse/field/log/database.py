@@ -77,8 +77,7 @@ def opened(path: LogPath, mode: str = "ro") -> Iterator[sqlite3.Connection]:
             if version_of(connection, path) == 1 and mode == "ro":
                 connection.execute("PRAGMA temp_store = MEMORY")
                 connection.execute(_AS_VERSION_2)
-            connection.execute("BEGIN" if mode == "ro" else "BEGIN IMMEDIATE")
-            with connection:
+            with transaction(connection, "DEFERRED" if mode == "ro" else "IMMEDIATE"):
                 yield connection
     except (sqlite3.Error, *_SYMPTOMS) as error:
         if isinstance(error, sqlite3.Error) and not is_damage(error):
@@ -115,9 +114,9 @@ def migrate(connection: sqlite3.Connection, path: LogPath) -> None:
 
 
 @contextmanager
-def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iterator[None]:
     """Write all of a block, or none of it."""
-    connection.execute("BEGIN IMMEDIATE")
+    connection.execute(f"BEGIN {kind}")
     with connection:
         yield
 

@@ -53,8 +53,9 @@ def with_example(
 def without_example(artifact: Artifact, hashes: Sequence[int]) -> Artifact:
     """Return the artifact without an example, and without its owner if they have no other."""
     owners = owners_of(artifact)
-    for name in set(owners.values()) - {owners[one] for one in owners.keys() - hashes}:
-        return remove(artifact, name)
+    remaining = {owners[one] for one in owners.keys() - hashes}
+    if emptied := set(owners.values()) - remaining:
+        return remove(artifact, emptied.pop())
     galleries = dict(artifact.galleries)
     maps = list(artifact.fuser.maps)
     for s, signal in enumerate(artifact.config.signals):

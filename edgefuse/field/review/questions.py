@@ -70,9 +70,10 @@ def read_lists(
 
 def read_decision(log: database.LogPath, id: int) -> Entries:
     with database.opened(log) as connection:
-        for entry in _entries(connection, "id = ?", id):
-            return entry
-    raise DataError(f"the log has no decision {id}. It may have been deleted for its age.")
+        found = _entries(connection, "id = ?", id)
+    if not found:
+        raise DataError(f"the log has no decision {id}. It may have been deleted for its age.")
+    return found[0]
 
 
 def read_question(log: database.LogPath, id: int, enrolled: Sequence[str] = ()) -> dict[str, Any]:

@@ -73,7 +73,9 @@ class Loop:
             runtime.guard_against_hangs()
         self.sites = Sites(specs, partial(self._site, reuses=not every_frame))
         self._sources = [
-            (site, *named) for site in self.sites.listed for named in site.spec.sources.items()
+            (site, name, source)
+            for site in self.sites.listed
+            for name, source in site.spec.sources.items()
         ]
         self.devices = Devices([own for own in self._sources if own[2].mqtt])
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -109,6 +111,8 @@ class Loop:
         tick_s = start_s + (self.every_s or math.inf)
         try:
             while not self._is_stopped and (playback.next_s < math.inf or not self._has_end):
+                # Go on to the next period's tick or the recordings' next cue. In real time that
+                # means taking input until then; otherwise the clock jumps there.
                 cue_s = start_s + playback.next_s
                 if self._is_real_time:
                     self._work(until_s=min(tick_s, cue_s))
@@ -162,10 +166,9 @@ class Loop:
 
     def receive(self, message: Any) -> None:
         """Post a device's MQTT message."""
-        job = partial(
-            self.devices.hear, message.topic, message.payload, message.retain, self.clock()
-        )
-        self.post(job, len(message.payload))
+        payload = message.payload
+        job = partial(self.devices.hear, message.topic, payload, message.retain, self.clock())
+        self.post(job, len(payload))
 
     def set_connected(self, is_up: bool) -> None:
         """Without the broker a device may change unseen, so its state no longer counts."""

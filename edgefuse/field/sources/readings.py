@@ -113,7 +113,7 @@ class SiteReadings:
         Any other reading may expire, and a model that timed out is tried again.
         """
         is_settled = {reasons.TIMEOUT, reasons.RESTING}.isdisjoint(last.missing.values())
-        return bool(reused) and is_settled and not self.common and self.media.keys() == set(reused)
+        return bool(reused) and is_settled and not self.common and set(self.media) == set(reused)
 
     def _borrow(self) -> None:
         if self.common:

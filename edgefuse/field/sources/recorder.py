@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _SUFFIXES = {b"\xff\xd8\xff": ".jpg", b"\x89PN": ".png"}
 _logger = logging.getLogger("edgefuse")
 
 
+@dataclass
 class Recorder:
     """Passes each record to `emit`. With a `store`, it keeps the media behind each question.
 
@@ -29,18 +31,16 @@ class Recorder:
 
     Attributes
     ----------
+    boxes : whether records hold the detectors' boxes
     store_problem : why the last picture or sound could not be kept, if it could not
     on_problem : takes a site, a source, and why it gives nothing, or None once it is back
     """
 
-    def __init__(
-        self, emit: Callable[[Record], None], store: MediaStore | None = None, boxes: bool = False
-    ) -> None:
-        self.emit = emit
-        self.store = store
-        self.store_problem: str | None = None
-        self._boxes = boxes
-        self.on_problem: Callable[[str, str, str | None], None] = lambda site, source, why: None
+    emit: Callable[[Record], None]
+    store: MediaStore | None = None
+    boxes: bool = False
+    store_problem: str | None = None
+    on_problem: Callable[[str, str, str | None], None] = lambda site, source, why: None
 
     def __enter__(self) -> None:
         pass
@@ -85,7 +85,7 @@ class Recorder:
 
     def emit_record(self, decision: Decision, time_s: float | None, more: Record) -> None:
         """Pass on a decision's record, with `more` keys. Nothing is logged or stored."""
-        record = decision.to_dict(self._boxes)
+        record = decision.to_dict(self.boxes)
         if time_s is not None:
             record["time"] = round(time_s, 6)
         self.emit(record | more)

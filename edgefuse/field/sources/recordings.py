@@ -17,7 +17,7 @@ import numpy as np
 
 from edgefuse.config.values import MAX_NAME_CHARS
 from edgefuse.errors import DataError
-from edgefuse.field.sources import capture, hardware
+from edgefuse.field.sources import capture
 from edgefuse.field.sources.recorder import Recorder
 from edgefuse.field.sources.roles import Roles, started_at
 from edgefuse.field.sources.spec import SiteSpec
@@ -57,7 +57,6 @@ class Recordings:
         self._length = round(max(needs.window_s, every_s or 0) * needs.rate_hz)
         self._hop = max(1, round((every_s or needs.hop_s) * needs.rate_hz))
         self._is_stopped = False
-        hardware.library_for(self._source)
         path = Path(self._source.address)
         self._files = _sound_files(path) if path.is_dir() else [path]
 

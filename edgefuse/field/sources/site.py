@@ -120,10 +120,11 @@ class Site:
 
     def chunk_s(self, name: str) -> float:
         """Return how much sound to pass to `hear`: a hop, or less if that would seem a stall."""
-        if name not in self._microphones:
+        source = self.spec.sources[name]
+        if source.video:
             return 0.0
         hop_s = self.runtime.media[name].hop_s
-        return hop_s / math.ceil(3 * hop_s / self.spec.sources[name].stall_s)
+        return hop_s / math.ceil(3 * hop_s / source.stall_s)
 
     def end(self, name: str) -> None:
         """Drop a recording that is over, once its last part of a period has had a record."""
