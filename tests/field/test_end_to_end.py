@@ -1,6 +1,7 @@
 """Two YAML files and no code: it asks, a person answers on the page, and after a refit it acts."""
 
 import io
+import re
 import signal
 import subprocess
 import time
@@ -33,6 +34,8 @@ def answer_by_looking(browser, log):
             page.goto(review.stdout.readline().split()[-1])
             for n_answered in range(1, N_VISITS + 1):
                 shown = page.locator("#question")
+                # Until it can be answered, the picture on show may be the last question's.
+                expect(shown).to_have_attribute("data-id", re.compile(r"\d"), timeout=30_000)
                 image = page.locator("#media img")
                 expect(image).to_have_js_property("naturalWidth", 16, timeout=30_000)
                 id, seen = (
