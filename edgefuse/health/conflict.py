@@ -16,7 +16,7 @@ from __future__ import annotations
 import numpy as np
 
 from edgefuse.config.spec import Config
-from edgefuse.fusion.arrays import at_label, may_have_any
+from edgefuse.fusion.arrays import at_label, may_have_any, rows_innermost
 from edgefuse.fusion.rule import ACT, CONFLICT, head_shape
 from edgefuse.fusion.softmax import YES
 from edgefuse.health.norms import Health
@@ -51,7 +51,7 @@ class ConflictCheck:
         quality : float32 (rows or 1, signals), as each counted in the sum
         labels : int (rows, heads)
         """
-        evidence = alone * (quality * self._counts)[..., None]
+        evidence = rows_innermost(alone) * (quality * self._counts)[..., None]
         labels = labels[:, None]
         if self._multi_label:  # the only other answer is the opposite one
             support = (evidence * np.where(labels == YES, _ONE, -_ONE))[..., None]
