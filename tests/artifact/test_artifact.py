@@ -79,7 +79,7 @@ def test_a_newer_format_is_refused(tmp_path):
 )
 def test_an_artifact_cannot_name_a_library_or_a_file_to_write(tmp_path, place):
     path = edgefuse.fit(with_model(tmp_path)).save(tmp_path / "a.efz")
-    with pytest.raises(edgefuse.EdgefuseError, match=r"place|does not fit"):
+    with pytest.raises(edgefuse.EdgefuseError, match=r"back end|does not fit"):
         edgefuse.load(rewritten(path, lambda m: m["config"]["signals"]["s0"].update(place=[place])))
 
 
