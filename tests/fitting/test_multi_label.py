@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 import edgefuse
 from bench.label_stacks import log_loss
-from tests.helpers import row_of, runtime_of
+from tests.helpers import one_signal, row_of, runtime_of
 
 RATES = np.array([0.4, 0.2, 0.1, 0.02])
 CLASSES = ["cat", "dog", "owl", "fox"]
@@ -329,3 +329,16 @@ def test_a_fit_on_many_labels_holds_one_fold_at_a_time():
     finally:
         tracemalloc.stop()
     assert peak_bytes < 12 * sum(x.nbytes for x in data.values())
+
+
+def test_a_common_class_among_thousands_is_not_taken_to_be_true_everywhere():
+    """It has more positives than the rows that are sampled for each class."""
+    rng, n_classes = np.random.default_rng(0), 5000
+    config = one_signal("logits", [f"c{k}" for k in range(n_classes)]) | {"multi_label": True}
+    label = np.zeros((200, n_classes))
+    label[:80, 0] = 1
+    x = rng.normal(np.where(label, -2, -12), 2.5)
+    x[:, 0] += 2
+    runtime = runtime_of(config, {"x": x, "label": label})
+    p = runtime.decide_batch({"x": x}).probabilities[:, 0]
+    assert p[80:].mean() < 0.1 and p[:80].mean() > 0.8

@@ -131,12 +131,15 @@ class LogLoss:
 
 
 def _importance(is_true: np.ndarray, weights: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Give half to the positives, and half to the negatives by how like positives they score."""
+    """Give half of each class to its positives, and half to the negatives that score like them.
+
+    It is by class, or one that is often true would keep no negative, and seem true everywhere.
+    """
     positive = weights * is_true
     standardised = (scores - scores.mean()) / (scores.std() or 1)
     direction = np.sign(np.vdot(standardised, positive))
     negative = (weights - positive) * np.exp((1.5 * direction * standardised).clip(0, 5))
-    return positive / (positive.mean() or 1) + negative / (negative.mean() or 1)
+    return sum(x / x.sum(axis=1, keepdims=True).clip(1e-30) for x in (positive, negative))
 
 
 def _sample_cells(
