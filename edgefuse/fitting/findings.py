@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from edgefuse import metrics
-from edgefuse.artifact import SummaryRow
+from edgefuse.artifact import Artifact, SummaryRow
 from edgefuse.config.spec import Config, SignalSpec
 from edgefuse.data.dataset import listed
 from edgefuse.fitting.estimator.fuse import FusionFit
@@ -75,6 +75,16 @@ def warnings_about(
         if problem := _signal_problem(spec, s, rows, fit, raw, by_name.get(name)):
             warnings.append(f"The signal {name!r} {problem}")
     return warnings
+
+
+def not_enrolled(artifact: Artifact) -> Iterator[str]:
+    """Warn of classes that are in no gallery, and that no other signal sees."""
+    unseen = np.array(artifact.config.classes)[~artifact.fuser.sees.any(axis=0)].tolist()
+    if unseen and artifact.galleries:
+        yield (
+            f"No gallery has an example of {listed(unseen)}, so no signal can recognise them. "
+            "Check the gallery's folders, or add them with `edgefuse enroll`."
+        )
 
 
 def _missing_classes(config: Config, rows: Rows, fit: FusionFit) -> str | None:

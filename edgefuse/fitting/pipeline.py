@@ -89,7 +89,7 @@ def fit(
     if old is not None:
         artifact, more = refitted_corrections(refit.with_input_ranges(artifact, old), old, held)
         notes += more
-    warnings = (*notes, *setup.notes, *artifact.report.warnings)
+    warnings = (*findings.not_enrolled(artifact), *notes, *setup.notes, *artifact.report.warnings)
     report = replace(artifact.report, warnings=warnings, refit_of=old.id if old else None)
     return replace(artifact, report=report)
 

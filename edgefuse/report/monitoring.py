@@ -52,8 +52,11 @@ def findings(result: Monitoring) -> list[str]:
     if lines:
         advice = "Fix the sensor first." if broken else "Check the sensors."
         lines.append(f"{advice} `edgefuse recalibrate` then fits a correction from the log.")
-    elif any(health.counts["checked"] for _, health in scopes):
-        lines.append("No drift: the reviewed decisions are right about as often as they claim.")
+    elif n_checked := sum(health.counts["checked"] for _, health in scopes):
+        lines.append(
+            f"No drift shows so far. Checked decisions: {n_checked:,}. It takes dozens to show a "
+            "large change, and hundreds or more to show a small one."
+        )
     else:
         lines.append(
             "No reviewed decisions yet, so confidence is untested. Record outcomes with `edgefuse "

@@ -49,3 +49,12 @@ def test_a_cap_near_certainty_is_shown_with_enough_digits():
     config = one_signal("logits", [f"c{k}" for k in range(100)]) | {"multi_label": True}
     data = {"x": 2 * labels + rng.normal(size=labels.shape), "label": labels}
     assert "capped at 99.98%" in edgefuse.fit(config, data).report.warnings[0]
+
+
+@pytest.mark.parametrize("enrolled", [["ann"], ["ann", "bo"]])
+def test_a_person_who_is_in_no_gallery_is_named(enrolled, tmp_path):
+    np.savez(tmp_path / "people.npz", **dict(zip(enrolled, np.eye(8)[:, None], strict=False)))
+    config = one_signal("embedding", ["ann", "bo", "stranger"], gallery=tmp_path / "people.npz")
+    warnings = " ".join(edgefuse.fit(config | {"unknown": "stranger"}).report.warnings)
+    assert ("No gallery has an example of 'bo', so" in warnings) == ("bo" not in enrolled)
+    assert "stranger" not in warnings

@@ -139,7 +139,8 @@ def _importance(is_true: np.ndarray, weights: np.ndarray, scores: np.ndarray) ->
     standardised = (scores - scores.mean()) / (scores.std() or 1)
     direction = np.sign(np.vdot(standardised, positive))
     negative = (weights - positive) * np.exp((1.5 * direction * standardised).clip(0, 5))
-    return sum(x / x.sum(axis=1, keepdims=True).clip(1e-30) for x in (positive, negative))
+    sides = np.array([positive, negative])
+    return (sides / sides.sum(axis=2, keepdims=True).clip(1e-30)).sum(axis=0)
 
 
 def _sample_cells(
