@@ -7,9 +7,10 @@ from pathlib import Path
 
 from edgefuse.profiling.board import detect_board, library_versions
 
-NAMES = ("quality", "several_labels", "pretrained", "health", "rules", "promises", "drift", "refit")
-NAMES += ("sources", "visits", "recordings", "media", "models", "decide", "interfaces", "tuning")
-NAMES += ("doorbell", "cheaper", "cheaper_cases", "endurance")
+ANSWERS = ("quality", "several_labels", "pretrained", "doorbell", "visits")
+SAFEGUARDS = ("health", "rules", "dependent_rows", "drift", "refit", "endurance")
+MODELS = ("cheaper", "cheaper_cases", "tuning", "sources", "recordings", "media", "models")
+NAMES = (*ANSWERS, *SAFEGUARDS, *MODELS, "decide", "interfaces")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {unknown.pop()!r}; choose from {', '.join(NAMES)}")

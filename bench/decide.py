@@ -59,7 +59,7 @@ def one_by_one(call, columns, pick=lambda i: i):
 
 
 def against_the_graph(runtime, columns):
-    """Return the times of `decide`, the same without the watch, and `decide_batch`.
+    """Return the times of `decide`, the same with `watch=False`, and `decide_batch`.
 
     Each comes with the graph's time over it.
     """
@@ -100,7 +100,7 @@ def _scikit_row(name, runtime, whole, _, rivals):
     ours, theirs = race(
         one_by_one(runtime.decide, thousand), one_by_one(rivals.per_subset, thousand, lambda i: [i])
     )
-    cells = [f"{theirs / ours:.0f}x"]
+    cells = [f"{theirs / ours:.1f}x"]
     most = min(1_000_000, 40_000_000 // sum(x[0].size for x in whole.values()))
     for rows in (drawn(whole, n_rows) for n_rows in (10, 1000, most)):
         ours, theirs = race(
@@ -145,7 +145,7 @@ def _kind_rows(folder):
         ("the linear pool", "logits", "auto", {"fusion": {"pool": "linear"}}),
     ):
         runtime, data = runtime_with(*form, folder)
-        # A `time` column also turns on the watch, so the plain sum gets it too.
+        # A `time` column also turns on fault detection, so the plain sum gets it too.
         time = {"time": data["time"]} if "time" in data else {}
         pairs = map(race, calls(runtime, data, time), calls(*plain, time))
         yield name, *(cell for own, base in pairs for cell in (duration(own), f"{own / base:.1f}x"))

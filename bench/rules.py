@@ -8,7 +8,7 @@ from scipy.stats import binom
 
 import edgefuse
 from bench.common import logits_problem, table
-from bench.promises import fitted
+from bench.dependent_rows import fitted
 from edgefuse.fitting.rules.cut_offs import lowest_threshold
 from edgefuse.fitting.rules.sample_size import Sample
 

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import edgefuse
-from bench import promises as simulated
+from bench import dependent_rows as simulated
 from edgefuse.cli import cli
 from edgefuse.field.sources.presence import Presence
 from tests.field.mosquitto import Peer, serving

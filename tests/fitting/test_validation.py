@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import edgefuse
-from bench import promises as simulated
+from bench import dependent_rows as simulated
 from bench.rules import COSTS
 from edgefuse.cli.starter import EXAMPLE
 from edgefuse.fitting.rows import Rows

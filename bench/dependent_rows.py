@@ -1,4 +1,4 @@
-"""Whether promises hold on rows that are not independent: events, people, sites and visits."""
+"""Whether error limits hold on rows that are not independent: events, people and visits."""
 
 import warnings
 from dataclasses import replace
@@ -60,7 +60,7 @@ def outcome(artifact, rows):
 
 
 def replayed_actions(artifact, rows, n_frames, is_bounded=True):
-    """Return bool (visits, looks) twice: the looks that act, and those whose label is wrong."""
+    """Return bool (visits, frames) twice: the decisions that act, and the wrong labels."""
     batch = edgefuse.load(artifact, watch=False).decide_batch(rows)
     rule, shape = artifact.rules[""], (-1, n_frames)
     if not is_bounded:
@@ -72,7 +72,7 @@ def replayed_actions(artifact, rows, n_frames, is_bounded=True):
 
 
 def live_actions(artifact, rows, n_frames):
-    """Return bool (visits, looks): the looks that act in a running service's own `Visit`."""
+    """Return bool (visits, frames): the decisions that act in a running service's own `Visit`."""
     runtime, acts = edgefuse.load(artifact, watch=False), []
     for row in range(len(rows["label"])):
         if row % n_frames == 0:
@@ -123,9 +123,9 @@ def visit_lines(n_fits):
         (", `max_miss`", missing, visit_misses),
     ):
         artifacts = [fitted(config, events(400, 8, s, jitter=0.7)) for s in range(n_fits)]
-        for name, is_bounded in (("as certified", True), ("if every look counted", False)):
+        for name, is_bounded in (("as validated", True), ("if any might act", False)):
             results = [score(artifact, visits, 8, is_bounded) for artifact in artifacts]
-            yield _line(f"400 visits of 8 looks{key}, {name}", results)
+            yield _line(f"400 visits of 8 decisions{key}, {name}", results)
 
 
 def run(folder, n_fits=200):
