@@ -78,11 +78,13 @@ class Survey:
         """Return each reading's range, at the model that is best able to check it for all."""
         names = list(config.signals)
         stages = {names[s]: i for i, own in enumerate(plan.stages if plan else ()) for s in own}
+        # Context, such as the week of the year, moves on from the fit rows with nothing broken.
+        sensors = [name for name in names if config.signals[name].is_evidence]
         candidates = []
         for (node, reading), own in self.found.items():
             name = node if node in names else node.removesuffix(CROP_SUFFIX)
             # `config` may have only some of the signals, or other readings than a log had.
-            readings = config.readings_of(name) if name in names else ()
+            readings = config.readings_of(name) if name in sensors else ()
             if own and own.n_rows >= FEWEST_ROWS and reading in readings:
                 # It must run first, and should need no other reading. Quantising hides extremes.
                 rank = stages.get(name, 0), len(readings), own.is_quantised, names.index(name)

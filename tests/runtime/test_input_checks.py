@@ -22,6 +22,7 @@ from tests.field.sensors import (
 )
 from tests.field.test_sources import ran
 from tests.helpers import problem, row_of
+from tests.model_makers import onnx_dense
 from tests.runtime.test_health import fitted, frozen, stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::edgefuse.FitWarning")
@@ -291,3 +292,13 @@ def test_a_frozen_or_covered_camera_outlives_a_reload(tmp_path, monkeypatch):
         rig.loop.swap(edgefuse.load(artifact))
         assert said in rig.loop.runtime.health["seen"]
         assert said in rig.show(frame)[0]["missing"]["seen"]
+
+
+@pytest.mark.parametrize("is_context", [True, False])
+def test_only_context_may_move_on_from_the_fitted_range(is_context, tmp_path):
+    config, data = problem(300, 1, 2, strength=5)
+    model = onnx_dense(tmp_path / "season.onnx", np.array([[0, 0.01]]))
+    config["signals"]["week"] = {"kind": "logits", "model": model, "context": is_context}
+    data["week"] = 17.0 + np.arange(300)[:, None] % 2
+    decision = edgefuse.load(edgefuse.fit(config, data)).decide(row_of(data, 0) | {"week": [30.0]})
+    assert ("week" in decision.missing) != is_context
