@@ -217,7 +217,7 @@ def test_the_command_writes_no_format_under_the_name_of_another(tmp_path):
         edgefuse.export(artifact, tmp_path / "new.csv")
     assert before == {path: path.read_bytes() for path in tmp_path.glob("[omn]*")}
     for _ in range(2):  # an earlier export may be replaced, whatever its name
-        assert "1 decisions" in cli("export", log, "-o", tmp_path / "audit.txt").stdout
+        assert "1 decision " in cli("export", log, "-o", tmp_path / "audit.txt").stdout
 
 
 @pytest.mark.parametrize("name", ["digits", "scenes", "ensemble", "birds", "office", "phone"])
