@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from edgefuse.config.spec import Config, SignalSpec
+from edgefuse.fusion.arrays import blocks
 from edgefuse.fusion.fuser import Fuser
 from edgefuse.fusion.outputs import Outputs
 from edgefuse.fusion.policy import Policy
@@ -73,14 +74,22 @@ def _conflict_limits(
     # A signal that backs the loudest hides conflict, so each row also counts with one signal gone.
     n_signals = len(config.signals)
     is_kept = np.arange(n_signals) != np.arange(len(labels))[:, None] % n_signals
-    outputs = Outputs.joined([outputs, outputs.only(is_kept)])
-    labels = np.concatenate([labels, labels])
-    scores, quality = policy.fuser.fuse(outputs)
-    judged = policy.limits(quality).judge(scores)
-    is_label = judged.labels[..., None] == policy.classes
-    alone = policy.fuser.each_alone(*policy.fuser.screened(outputs))
-    conflicts = ConflictCheck(config, health).measure(alone, quality, judged.labels)
-    is_right = (judged.verdicts == ACT) & (judged.labels == labels.reshape(len(labels), -1))
+    check = ConflictCheck(config, health)
+
+    def measured(some: Outputs) -> tuple[np.ndarray, ...]:
+        features, quality = policy.fuser.screened(some)
+        judged = policy.limits(quality).judge(policy.fuser.log_odds(features, quality))
+        alone = policy.fuser.each_alone(features, quality)
+        return judged.labels, judged.verdicts, check.measure(alone, quality, judged.labels)
+
+    found = [
+        measured(copy.take(block))
+        for copy in (outputs, outputs.only(is_kept))
+        for block in blocks(len(labels), policy.fuser.values_per_row)
+    ]
+    answers, verdicts, conflicts = map(np.concatenate, zip(*found, strict=True))
+    is_label = answers[..., None] == policy.classes
+    is_right = (verdicts == ACT) & (answers == np.tile(labels.reshape(len(labels), -1), (2, 1)))
     if is_right.sum() < 2 * FEWEST_ROWS:
         return {}
     n_heads = is_right.shape[1]
